@@ -1,0 +1,69 @@
+"""A request as the batcher sees it, and the ways in which it can end."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+
+
+class Cause(Enum):
+    BAD_INPUT = "bad input"
+    MODEL = "model fault"
+    UPSTREAM = "upstream fault"
+    REFUSED = "refused"
+    EXPIRED = "deadline passed"
+
+
+class Failure(Struct, frozen=True):
+    """Why one request has no result."""
+
+    cause: Cause
+    message: str  # For the caller, so it is known to be this request's own.
+    detail: Any = None  # The runner's own, passed on unread: a traceback, an exception, an upstream reply.
+    retry_after: float | None = None  # Seconds.
+
+
+class Timing(Struct):
+    """One model call. The requests that it served share the object."""
+
+    rows: int
+    started: float
+    ended: float
+
+
+class Parts(Struct):
+    """The result of a request that was cut: the results of its pieces, in row order."""
+
+    results: list[Any]
+
+
+class Ticket(Struct, eq=False):
+    """One request. Its owner subclasses it; exactly one of `succeed` and `fail` is called, once."""
+
+    payload: Any
+    rows: int
+    key: Hashable  # Only equal keys share a call.
+    arrival: float  # On the batcher's clock, as is the deadline.
+    deadline: float
+    nbytes: int = 0
+    length: int = 0  # Of the longest row, where rows may be padded; otherwise 0.
+    priority: int = 0  # 1 is the highest; 0 means that none was given.
+    sequence: Hashable | None = None  # One sequence's tickets run in order, on one worker, once.
+    ends_sequence: bool = False
+
+    def succeed(self, result: Any, timing: Timing) -> None:
+        raise NotImplementedError
+
+    def fail(self, failure: Failure) -> None:
+        raise NotImplementedError
+
+    def cut(self, start: int, stop: int) -> Any:
+        """The payload for rows `start` to `stop` alone."""
+        raise NotImplementedError
+
+    def emit(self, chunk: Any, start: int) -> None:
+        """A streamed chunk, ahead of the end, for the rows that begin at `start`."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Internal: the load tester."""

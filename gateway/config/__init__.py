@@ -1,0 +1,1 @@
+"""Internal: options, and the flags, variables and files that they come from."""

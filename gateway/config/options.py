@@ -1,0 +1,96 @@
+"""Every option, once. Flags, `CARPOOL_*` variables and `carpool.toml` keys are all made from these."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Annotated, Any, Literal, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..errors import StartupError
+
+Orient = Literal["records", "split", "columns", "index", "values"]
+Count = Annotated[int, Meta(ge=1)]
+Duration = Annotated[float, Meta(gt=0, le=1e12)]
+Pause = Annotated[float, Meta(ge=0, le=1e12)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+def says(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class ModelOptions(Struct, frozen=True, kw_only=True):
+    max_batch_size: Annotated[Count, says("Most rows in a call; larger requests are split.")] = 256
+    max_padded_size: Annotated[
+        Count | None, says("Most rows times longest length (characters or samples) in a call.")
+    ] = None
+    target_latency_ms: Annotated[Duration | None, says("Soft aim that limits batches and waiting.")] = None
+    max_wait_ms: Annotated[Pause | None, says("A fixed batching window, instead of the learned one.")] = None
+    timeout_ms: Annotated[Duration, says("Hard deadline, from a request's arrival.")] = 30_000
+    call_timeout_ms: Annotated[
+        Duration | None, says("A call this long is stuck, and its worker is replaced. Default: timeout_ms.")
+    ] = None
+    max_queue: Annotated[Count, says("Most waiting requests.")] = 10_000
+    max_queue_bytes: Annotated[Count, says("Most bytes held for waiting requests.")] = 512 << 20
+    workers: Annotated[Count, says("Replicas that pull from the model's queue.")] = 1
+    devices: Annotated[tuple[int | str, ...], says("GPUs, dealt to the workers in turn, as in 0,1.")] = ()
+    isolate: Annotated[bool, says("Re-run parts of a failed batch; off for models with side effects.")] = True
+    orient: Annotated[Orient | None, says("Layout of DataFrame JSON in. Default: detected.")] = None
+    output_orient: Annotated[Orient, says("Layout of DataFrame JSON out.")] = "records"
+    batch_input: Annotated[bool, says("A list model's body is many items.")] = False
+    headers: Annotated[tuple[str, ...], says("Request headers that the model's Context shows.")] = ()
+    version: Annotated[int | str, says("The model's version.")] = "1"
+    task: Annotated[str | None, says("The model's Hugging Face task.")] = None
+    labels: Annotated[tuple[str, ...], says("Class names.")] = ()
+    example: Annotated[Any, says("An input for warm-up and the docs, as a native request's JSON.")] = None
+    init: Annotated[dict[str, Any], says("Keyword arguments for a class's __init__, as JSON.")] = {}
+
+
+class ServerOptions(Struct, frozen=True, kw_only=True):
+    host: Annotated[str, says("Address to listen on.")] = "127.0.0.1"
+    port: Annotated[Port, says("Port to listen on; 0 picks a free one.")] = 8000
+    reload: Annotated[bool, says("Reload a model when its files change.")] = False
+    grace_ms: Annotated[Pause, says("At shutdown, how long accepted work may take to finish.")] = 25_000
+    drain_delay_ms: Annotated[
+        Pause, says("At shutdown, how long to keep serving after readiness drops.")
+    ] = 0
+    client_timeout_ms: Annotated[Duration, says("How long a client may stall, sending or reading.")] = 30_000
+    keep_alive_ms: Annotated[Duration, says("How long an idle connection stays open.")] = 620_000
+    max_body_bytes: Annotated[Count, says("Largest request body.")] = 256 << 20
+    max_inflated_bytes: Annotated[Count, says("Largest body once decompressed or decoded.")] = 512 << 20
+    max_json_depth: Annotated[Count, Meta(le=400), says("Deepest JSON nesting.")] = 128
+    max_tensor_elements: Annotated[Count, says("Most tensor elements or table cells.")] = 100_000_000
+    max_image_pixels: Annotated[Count, says("Most pixels in an image.")] = 250_000_000
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], says("Least level logged.")] = "info"
+
+
+@cache
+def option_types(group: type[Struct]) -> dict[str, Any]:
+    return get_type_hints(group, include_extras=True)
+
+
+def unknown(kind: str, name: str, known: Iterable[str], where: str) -> StartupError:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
+    hint = f"; the nearest known one is {nearest[0]!r}" if nearest else ""
+    return StartupError(f"{where}: unknown {kind} {name!r}{hint}")
+
+
+def check_options(values: Mapping[str, Any], group: type[Struct], where: str) -> dict[str, Any]:
+    """The values as their declared types; an unknown name or a bad value stops start-up."""
+    types = option_types(group)
+    checked = {}
+    for name, value in values.items():
+        if name not in types:
+            raise unknown("option", name, types, where)
+        if name in ("example", "init") and (name == "example" or isinstance(value, dict)):
+            checked[name] = value
+            continue
+        try:
+            checked[name] = msgspec.convert(value, types[name], strict=False)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{where}: {name} cannot be {value!r}: {error}") from None
+    return checked

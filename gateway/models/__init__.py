@@ -1,0 +1,1 @@
+"""Internal: declaring, loading, calling and serving a model."""

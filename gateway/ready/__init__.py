@@ -1,0 +1,1 @@
+"""Internal: ready-made models for model files and Hugging Face repositories."""

@@ -1,0 +1,1 @@
+"""Internal: the HTTP server, its two lanes and its operations routes."""

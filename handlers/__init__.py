@@ -1,0 +1,1 @@
+"""Internal: for each kind of input, how to decode, join, split and encode it."""

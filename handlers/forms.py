@@ -1,0 +1,31 @@
+"""The forms in which a request can ask for its result."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .contract import Orient
+
+Layout = Literal[
+    "native",  # `bytes` of JSON or, if `accept` chose another format, an `Encoded`.
+    "rows",  # `bytes`: a JSON list with one entry a row (TensorFlow Serving's `predictions`).
+    "columns",  # `bytes`: a JSON tensor, or an object of named ones (TensorFlow Serving's `outputs`).
+    "values",  # A list with one plain Python value a row, holding nothing of the user's own classes.
+    "tensors",  # A dict of arrays by output name. Text, bytes and JSON-encoded objects are object arrays.
+]
+
+
+class ReplyForm(Struct, frozen=True):
+    layout: Layout = "native"
+    accept: str = ""  # The whole Accept header.
+    orient: Orient = "records"
+    nan_tokens: bool = False  # Write NaN and Infinity bare, instead of null.
+    outputs: tuple[str, ...] | None = None  # Only these named outputs; an unknown one is `BadInput`.
+    part: bool = False  # These rows are a piece of a request: the result is for `rejoin` alone.
+
+
+class Encoded(Struct, gc=False):
+    body: bytes
+    content_type: str
