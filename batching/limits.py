@@ -1,0 +1,29 @@
+"""What the owner of a batcher may set, and what it can read back. Times are in seconds."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    max_batch_size: int = 256  # Rows in a call. A larger request is cut.
+    max_padded_size: int | None = None  # Rows times the longest length. One row always fits.
+    max_queue: int = 10_000  # Waiting requests.
+    max_queue_bytes: int = 512 * 1024 * 1024  # An empty queue takes a request of any size.
+    target_latency: float | None = None  # A soft aim: shortens calls and waits, never refuses.
+    max_wait: float | None = None  # A fixed window in place of the learned policy.
+    call_timeout: float = 30.0  # After this a worker counts as stuck.
+    isolate: bool = True  # Whether the rows of a failed call may run again.
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    queued: int  # Requests.
+    queued_bytes: int
+    running: int  # Requests.
+    workers: int
+    cap: int  # Rows.
+    call_cost: float
+    row_cost: float
+    curve: list[tuple[int, float]]  # Rows, and the median time of such a call.
+    queue_delay: float  # Recent wait of a call's oldest request.
+    retries: int  # Calls made for rows that had run before.
