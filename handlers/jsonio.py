@@ -1,0 +1,225 @@
+"""Reading and writing JSON, and reading the formats that carry the same values."""
+
+from __future__ import annotations
+
+import base64
+import codecs
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+
+from . import media_types
+from .contract import BodyHints, InputLimits
+from .errors import BadInput, TooLarge, UnsupportedMedia
+from .plain import plain, simplify
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder(enc_hook=simplify).encode
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_SCAN_BYTES = 1 << 20
+
+
+def loads(body: bytes, limits: InputLimits) -> Any:
+    """Parses JSON in any Unicode encoding, with bare NaN and Infinity allowed."""
+    if len(body) > 2 * limits.max_json_depth:  # A shorter body has no room to nest too deeply.
+        body = _as_utf8(body)
+        check_depth(body, limits)
+    try:
+        return _decode(body)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return _loads_leniently(_as_utf8(body), limits)
+
+
+def check_depth(body: bytes, limits: InputLimits) -> None:
+    """Refuses UTF-8 JSON that nests too deeply, without parsing it."""
+    if b"\\" in body:
+        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = body.translate(_AS_SQUARE, _NOT_STRUCTURE)
+    if marks.count(b"[") <= limits.max_json_depth:
+        return
+    marks = marks.replace(b'""', b"")
+    depth = quotes = 0
+    for start in range(0, len(marks), _SCAN_BYTES):
+        codes = np.frombuffer(marks[start : start + _SCAN_BYTES], np.uint8)
+        steps = (codes == ord("[")).view(np.int8) - (codes == ord("]")).view(np.int8)
+        quotes_seen = np.cumsum(codes == ord('"'), dtype=np.int32) + quotes
+        depths = np.cumsum(np.where(quotes_seen & 1, 0, steps), dtype=np.int32) + depth
+        if depths.max() > limits.max_json_depth:
+            raise _too_deep(limits)
+        depth, quotes = int(depths[-1]), int(quotes_seen[-1])
+
+
+def _too_deep(limits: InputLimits) -> TooLarge:
+    return TooLarge(f"the body nests more than {limits.max_json_depth} levels deep (max_json_depth)")
+
+
+def _as_utf8(body: bytes) -> bytes:
+    encoding = json.detect_encoding(bytes(body[:4]))
+    return body if encoding == "utf-8" else decode_text(body, encoding).encode()
+
+
+def decode_text(body: bytes, charset: str | None = None) -> str:
+    """Text by its byte order mark, else by the named charset, else as UTF-8."""
+    if body.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        charset = json.detect_encoding(bytes(body[:4]))
+    try:
+        name = codecs.lookup(charset or "utf-8").name
+        if name in ("punycode", "idna") or "escape" in name:  # Python's own; no client means them.
+            raise LookupError(name)
+    except (LookupError, ValueError):
+        raise UnsupportedMedia(f"unknown charset {charset!r:.50}; send UTF-8") from None
+    try:
+        return body.decode(name)
+    except LookupError:
+        raise UnsupportedMedia(f"{name} is not a charset; send UTF-8") from None
+    except UnicodeError as error:
+        start = getattr(error, "start", 0)
+        line = body.count(b"\n", 0, start) + 1
+        raise BadInput(
+            f"the body is not valid {name.upper()} text at line {line} (byte {start}); save it as UTF-8"
+        ) from None
+
+
+def _loads_leniently(body: bytes, limits: InputLimits) -> Any:
+    """The standard parser is slower, but takes NaN and says where a fault is."""
+    text = decode_text(body)
+    if not text.strip():
+        raise BadInput("the body is empty; expected JSON")
+    try:
+        value = json.loads(text, parse_float=_finite)
+        if "\\u" in text:
+            _encode(value)
+    except json.JSONDecodeError as error:
+        hint = "; send JSON Lines as application/x-ndjson" if error.msg == "Extra data" else ""
+        cause = error.msg.removesuffix(" at")
+        raise BadInput(f"invalid JSON at line {error.lineno}, column {error.colno}: {cause}{hint}") from None
+    except RecursionError:
+        raise _too_deep(limits) from None
+    except UnicodeEncodeError:
+        raise BadInput("invalid JSON: a \\u escape is half of a surrogate pair") from None
+    except BadInput:
+        raise
+    except ValueError:
+        raise BadInput("invalid JSON: an integer has too many digits") from None
+    return value
+
+
+def _finite(text: str) -> float:
+    number = float(text)
+    if math.isinf(number):
+        raise BadInput(f"the number {text:.40} is too large for a 64-bit float")
+    return number
+
+
+def _load_lines(body: bytes, limits: InputLimits) -> list[Any]:
+    values = []
+    for number, line in enumerate(_as_utf8(body).splitlines(), 1):
+        if line.strip():
+            try:
+                values.append(loads(line, limits))
+            except BadInput as error:
+                text = str(error).replace(" at line 1, ", " at ").replace(" at line 1 ", " ")
+                text = text.partition("; send JSON Lines")[0]
+                raise type(error)(f"line {number}: {text}") from None
+    return values
+
+
+def _refuse_extension(code: int, data: memoryview) -> NoReturn:
+    raise BadInput(f"MessagePack extension type {code} is not supported")
+
+
+_unpack = msgspec.msgpack.Decoder(ext_hook=_refuse_extension).decode
+_skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+_CONTAINERS = frozenset({list, dict})
+
+
+def _load_msgpack(body: bytes, limits: InputLimits) -> Any:
+    try:
+        _skim(body)  # Proves that each list holds what it claims, before memory is set aside for it.
+        value = _unpack(body)
+    except RecursionError:
+        raise _too_deep(limits) from None
+    except (ValueError, TypeError, OverflowError, msgspec.DecodeError) as error:
+        raise BadInput(f"invalid MessagePack: {error}") from None
+    level = [value] if type(value) in _CONTAINERS else []
+    for _ in range(limits.max_json_depth):
+        if not level:
+            break
+        children = (parent.values() if type(parent) is dict else parent for parent in level)
+        level = [item for items in children for item in items if type(item) in _CONTAINERS]
+    if level:
+        raise _too_deep(limits)
+    return value
+
+
+def is_json(media_type: str) -> bool:
+    """Whether a body of this type is read as JSON."""
+    return (
+        media_type == media_types.JSON or media_type in media_types.UNLABELLED or media_type.endswith("+json")
+    )
+
+
+def value_reader(hints: BodyHints, limits: InputLimits) -> Callable[[bytes], Any]:
+    """The parser for bodies of this type. JSON Lines give a list with one value a line."""
+    media_type, parameters = media_types.parse_content_type(hints.content_type)
+    if media_type == media_types.MSGPACK:
+        return partial(_load_msgpack, limits=limits)
+    if media_type != media_types.JSON_LINES and not is_json(media_type):
+        raise UnsupportedMedia(
+            f"this model cannot read Content-Type {media_type!r:.80}; send {media_types.JSON}"
+        )
+    load = _load_lines if media_type == media_types.JSON_LINES else loads
+    charset = parameters.get("charset", "utf-8")
+    if charset.lower().startswith("utf"):
+        return lambda body: load(body, limits)
+    return lambda body: load(decode_text(body, charset).encode(), limits)
+
+
+def dumps(value: Any, nan_tokens: bool = False) -> bytes:
+    """JSON with every float digit. NaN and infinities are null, or bare tokens if asked.
+
+    Raises TypeError or ValueError for a value that JSON cannot hold.
+    """
+    try:
+        body = _encode(value)
+    except TypeError:  # Keys such as None, True and tuples.
+        body = _encode(plain(value))
+    if nan_tokens and b"null" in body:
+        return json.dumps(plain(value), separators=(",", ":"), ensure_ascii=False, default=_base64).encode()
+    return body
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def unwrap_b64(value: Any) -> Any:
+    """The value with each `{"b64": text}` in it, at any depth, replaced by its bytes."""
+    if type(value) is list:
+        return [unwrap_b64(item) if type(item) in _CONTAINERS else item for item in value]
+    if type(value) is not dict:
+        return value
+    if len(value) == 1 and type(value.get("b64")) is str:
+        text = "".join(value["b64"].split()).rstrip("=")
+        try:
+            return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+        except ValueError:
+            raise BadInput('a "b64" value is not valid base64') from None
+    return {key: unwrap_b64(item) for key, item in value.items()}
+
+
+def wrap_b64(value: Any, text_too: bool = False) -> Any:
+    """A plain value with all bytes in it, and all text if asked, written as `{"b64": text}`."""
+    if type(value) is list:
+        return [wrap_b64(item, text_too) for item in value]
+    if type(value) is dict:
+        return {key: wrap_b64(item, text_too or key.endswith("_bytes")) for key, item in value.items()}
+    if text_too and type(value) is str:
+        value = value.encode()
+    return {"b64": _base64(value)} if type(value) is bytes else value

@@ -1,0 +1,86 @@
+"""Media types: their names, and the Content-Type and Accept headers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+JSON = "application/json"
+JSON_LINES = "application/x-ndjson"
+MSGPACK = "application/msgpack"
+NPY = "application/x-npy"
+NPZ = "application/x-npz"
+CSV = "text/csv"
+TSV = "text/tab-separated-values"
+ARROW_STREAM = "application/vnd.apache.arrow.stream"
+ARROW_FILE = "application/vnd.apache.arrow.file"
+PARQUET = "application/vnd.apache.parquet"
+TEXT = "text/plain"
+FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
+OCTET_STREAM = "application/octet-stream"
+
+# What clients send when their user named no type.
+UNLABELLED = frozenset({"", FORM, OCTET_STREAM})
+
+_ALIASES = {
+    "text/json": JSON,
+    "application/jsonl": JSON_LINES,
+    "application/jsonlines": JSON_LINES,
+    "application/json-lines": JSON_LINES,
+    "application/x-jsonlines": JSON_LINES,
+    "application/ndjson": JSON_LINES,
+    "application/x-msgpack": MSGPACK,
+    "application/vnd.msgpack": MSGPACK,
+    "application/npy": NPY,
+    "application/x-numpy": NPY,
+    "application/npz": NPZ,
+    "application/csv": CSV,
+    "text/x-csv": CSV,
+    "text/tsv": TSV,
+    "application/parquet": PARQUET,
+    "application/x-parquet": PARQUET,
+}
+_PARAMETER = re.compile(r';\s*([^\s=;]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))')
+
+
+def parse_content_type(header: str) -> tuple[str, dict[str, str]]:
+    """The type in lower case, under the name used above if it has several, and its parameters."""
+    name, separator, rest = header.partition(";")
+    name = name.strip().lower()
+    parameters = {
+        key.lower(): re.sub(r'\\(["\\])', r"\1", quoted) or bare.strip()
+        for key, quoted, bare in _PARAMETER.findall(separator + rest)
+    }
+    return _ALIASES.get(name, name), parameters
+
+
+def negotiate(accept: str, offered: Sequence[str]) -> str | None:
+    """The offer that the caller likes best, or None if it takes none.
+
+    Ties go to a type named outright, then to the one that the caller listed first, then to our first.
+    """
+    if not accept.strip():
+        return offered[0] if offered else None
+    wishes: dict[str, tuple[float, int]] = {}
+    for position, entry in enumerate(accept.split(",")):
+        name, parameters = parse_content_type(entry)
+        wishes.setdefault(name, (_quality(parameters.get("q", "1")), position))
+
+    def liking(offer: str) -> tuple[float, int, int]:
+        for vagueness, pattern in enumerate((offer, offer.partition("/")[0] + "/*", "*/*")):
+            if pattern in wishes:
+                quality, position = wishes[pattern]
+                return quality, -vagueness, -position
+        return 0.0, 0, 0
+
+    best = max(offered, key=liking, default=None)
+    return best if best is not None and liking(best)[0] > 0 else None
+
+
+def _quality(text: str) -> float:
+    try:
+        quality = float(text)
+    except ValueError:
+        return 1.0
+    return quality if 0 <= quality <= 1 else 1.0
