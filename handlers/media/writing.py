@@ -1,0 +1,102 @@
+"""Images and clips that a model returns, as files."""
+
+from __future__ import annotations
+
+import base64
+import io
+from typing import Any
+
+from ..errors import BadResult, NotAcceptable
+from ..forms import Encoded
+from .schema import IMAGE_FORMATS, Audio
+
+_AUDIO_TYPES = {
+    "flac": "audio/flac",
+    "ogg": "audio/ogg",
+    "mp3": "audio/mpeg",
+    "wav": "audio/wav",
+    "m4a": "audio/mp4",
+    "aac": "audio/aac",
+    "webm": "audio/webm",
+}
+_TYPES = {"image": {name: f"image/{name}" for name in IMAGE_FORMATS}, "audio": _AUDIO_TYPES}
+_SPELLINGS = {
+    "jpg": "jpeg",
+    "tif": "tiff",
+    "ms-bmp": "bmp",
+    "mpeg": "mp3",
+    "mpeg-3": "mp3",
+    "wave": "wav",
+    "vnd.wave": "wav",
+    "mp4": "m4a",
+    "opus": "ogg",
+}
+# The modes that each format stores as they are.
+_KEPT_MODES = {
+    "jpeg": ("L", "RGB"),
+    "png": ("1", "L", "LA", "P", "I;16", "RGB", "RGBA"),
+    "webp": ("RGB", "RGBA"),
+    "bmp": ("1", "L", "RGB"),
+    "tiff": ("1", "L", "LA", "I", "I;16", "F", "CMYK", "RGB", "RGBA"),
+    "gif": ("1", "L", "P", "RGB", "RGBA"),
+}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "jpeg": {"quality": 90},
+    "webp": {"quality": 90},
+    "png": {"compress_level": 3},
+}
+
+
+def encode_media(value: Any, accept: str) -> Encoded:
+    """A PIL image or an `Audio`, in the first format of the Accept header that suits it."""
+    if isinstance(value, Audio):
+        name = _choose(accept, "audio", ["flac"])
+        return Encoded(_audio_file(value, name), _AUDIO_TYPES[name])
+    name = _choose(accept, "image", ["png"] if value.has_transparency_data else ["jpeg", "png"])
+    return Encoded(_image_file(value, name), f"image/{name}")
+
+
+def media_to_base64(value: Any) -> str:
+    """For a place inside JSON: PNG, so that masks stay exact, or FLAC."""
+    return base64.b64encode(encode_media(value, "image/png, audio/flac").body).decode()
+
+
+def _choose(accept: str, family: str, defaults: list[str]) -> str:
+    known, refused, only_unknown = _TYPES[family], set(), True
+    for entry in accept.lower().replace(" ", "").split(","):
+        media_type, *parameters = entry.split(";")
+        kind, _, subtype = media_type.partition("/")
+        name = subtype.removeprefix("x-")
+        name = _SPELLINGS.get(name, name)
+        if any(parameter.rstrip("0.") == "q=" for parameter in parameters):
+            refused.add(name)
+        elif kind == family and name in known:
+            return name
+        elif kind != family or name == "*":
+            only_unknown = False
+    left = [name for name in (*defaults, *known) if name not in refused]
+    if only_unknown or not left:
+        raise NotAcceptable(f"the result can be sent as {', '.join(known.values())}, not {accept[:100]!r}")
+    return left[0]
+
+
+def _image_file(image: Any, name: str) -> bytes:
+    from .colour import in_mode
+
+    file, kept = io.BytesIO(), _KEPT_MODES[name]
+    try:
+        if image.mode not in kept:
+            image = in_mode(image, "RGBA" if image.has_transparency_data and "RGBA" in kept else "RGB")
+        image.save(file, name, **_SETTINGS.get(name, {}))
+    except Exception as error:  # Pillow's writers raise many types.
+        raise BadResult(f"the model's image cannot be written as {name}: {error}") from error
+    return file.getvalue()
+
+
+def _audio_file(clip: Audio, name: str) -> bytes:
+    from . import audio_codecs
+
+    try:
+        return audio_codecs.encode(clip.samples, clip.rate, name)
+    except (audio_codecs.library().FFmpegError, ValueError) as error:
+        raise BadResult(f"the model's clip cannot be written as {name}: {error}") from error
