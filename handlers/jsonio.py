@@ -19,7 +19,7 @@ from .errors import BadInput, TooLarge, UnsupportedMedia
 from .plain import plain, simplify
 
 _decode = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder(enc_hook=simplify).encode
+encode = msgspec.json.Encoder(enc_hook=simplify).encode
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SCAN_BYTES = 1 << 20
@@ -94,7 +94,7 @@ def _loads_leniently(body: bytes, limits: InputLimits) -> Any:
     try:
         value = json.loads(text, parse_float=_finite)
         if "\\u" in text:
-            _encode(value)
+            encode(value)
     except json.JSONDecodeError as error:
         hint = "; send JSON Lines as application/x-ndjson" if error.msg == "Extra data" else ""
         cause = error.msg.removesuffix(" at")
@@ -187,9 +187,9 @@ def dumps(value: Any, nan_tokens: bool = False) -> bytes:
     Raises TypeError or ValueError for a value that JSON cannot hold.
     """
     try:
-        body = _encode(value)
+        body = encode(value)
     except TypeError:  # Keys such as None, True and tuples.
-        body = _encode(plain(value))
+        body = encode(plain(value))
     if nan_tokens and b"null" in body:
         return json.dumps(plain(value), separators=(",", ":"), ensure_ascii=False, default=_base64).encode()
     return body

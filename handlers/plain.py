@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_NUMBER_CODES = "?bBhHiIlLqQefd"
 
 
 def is_pandas(value: Any, *class_names: str) -> bool:
@@ -60,6 +61,8 @@ def array_to_list(array: NDArray[Any]) -> Any:
 
 def simplify(value: Any) -> Any:
     """One step towards plain values, for a type that msgspec does not know."""
+    if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.char in _NUMBER_CODES:
+        return value.tolist()
     if isinstance(value, np.ndarray | np.generic):
         return array_to_list(to_array(value))
     if isinstance(value, str):
@@ -105,7 +108,7 @@ def plain(value: Any) -> Any:
         return [item if type(item) in _SCALARS else plain(item) for item in value]
     if isinstance(value, dict):
         return {key if type(key) is str else _text_key(key): plain(item) for key, item in value.items()}
-    if kind is np.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8:
+    if kind is np.ndarray and value.dtype.char in _NUMBER_CODES:
         return value.tolist()
     if isinstance(value, datetime.date) and kind not in (datetime.date, datetime.datetime):
         return simplify(value)  # pandas' subclasses hold nanoseconds, or stand for a missing time.

@@ -1,0 +1,179 @@
+"""Joins requests into the arguments of one model call, and splits its result among them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from . import jsonio, media_types
+from .contract import InputSpec
+from .errors import BadInput, BadResult, MissingExtra
+from .forms import ReplyForm
+from .inputs import joiner_for
+from .outputs import OutputSpec, describe_outputs
+from .pieces import Piece, make_piece, merge
+from .replies import ANY_FORMAT, render, reply_format
+from .results import JSON_SCALARS, Results, match_rows
+
+__all__ = ["BatchHandler", "Joined", "OutputSpec", "Request", "describe_outputs", "rejoin"]
+
+Request = tuple[Any, int, bool, ReplyForm, Any]  # Data, rows, single, form, and the caller's own extra.
+
+_JSON_TYPES = JSON_SCALARS | {list, tuple, dict}
+_INDEXED_ORIENTS = ("split", "columns", "index")
+
+
+class Joined(Struct):
+    args: tuple[Any, ...]
+    rows: int  # 0 if every request was rejected: the model is then not to be called.
+    kept: Sequence[int]  # The positions of the requests whose rows are in `args`.
+    rejected: dict[int, Exception]
+    requests: Sequence[Request]
+
+
+class BatchHandler:
+    def __init__(self, specs: Sequence[InputSpec], annotations: Mapping[str, Any]) -> None:
+        self._joiners = [joiner_for(spec, annotations[spec.name]) for spec in specs]
+        self._prepares = any(joiner.prepare for joiner in self._joiners)
+        tables = [position for position, spec in enumerate(specs) if spec.kind in ("frame", "series")]
+        self._table_position = tables[0] if tables else None
+
+    def join(self, requests: Sequence[Request]) -> Joined:
+        """The requests must have equal keys."""
+        datas = [request[0] for request in requests]
+        kept: Sequence[int] = range(len(requests))
+        rejected: dict[int, Exception] = {}
+        if self._prepares:
+            datas = self._prepare(datas, rejected)
+        rows = sum([request[1] for request in requests])
+        if rejected:
+            kept = [position for position in kept if position not in rejected]
+            rows -= sum(requests[position][1] for position in rejected)
+        if not rows:
+            args: tuple[Any, ...] = ()
+        elif len(self._joiners) == 1:
+            args = (self._joiners[0].join(datas),)
+        else:
+            by_input = zip(self._joiners, zip(*datas, strict=True), strict=True)
+            args = tuple(joiner.join(parts) for joiner, parts in by_input)
+        return Joined(args, rows, kept, rejected, requests)
+
+    def _prepare(self, datas: list[Any], rejected: dict[int, Exception]) -> list[Any]:
+        prepare = (len(self._joiners) == 1 and self._joiners[0].prepare) or self._prepare_each
+        prepared = []
+        for position, data in enumerate(datas):
+            try:
+                prepared.append(prepare(data))
+            except Exception as error:
+                rejected[position] = error
+        return prepared
+
+    def _prepare_each(self, data: tuple[Any, ...]) -> tuple[Any, ...]:
+        pairs = zip(self._joiners, data, strict=True)
+        return tuple(joiner.prepare(part) if joiner.prepare else part for joiner, part in pairs)
+
+    def split(self, joined: Joined, result: Any) -> list[Any]:
+        """For each request given to `join`, its result in its form, or an exception that is its alone.
+
+        Raises BadResult if the result as a whole cannot be matched to the rows.
+        """
+        requests, answers = joined.requests, []
+        if joined.rejected:
+            requests = [requests[position] for position in joined.kept]
+        if requests:
+            source = None if self._table_position is None else joined.args[self._table_position]
+            answers = self._answers(requests, match_rows(result, joined.rows, source, len(requests) > 1))
+        if not joined.rejected:
+            return answers
+        by_position = dict(zip(joined.kept, answers, strict=True)) | joined.rejected
+        return [by_position[position] for position in range(len(joined.requests))]
+
+    def _answers(self, requests: Sequence[Request], result: Any) -> list[Any]:
+        """Plain JSON, by far the commonest form, is written here with no further call for each request."""
+        results = Results(result)
+        answers: list[Any] = []
+        encode = jsonio.encode
+        values: list[Any] | None = None
+        last_form, keeps_single, start = None, False, 0
+        for data, rows, single, form, _ in requests:
+            if form is not last_form and form != last_form:
+                last_form, keeps_single = form, form.layout == "native"
+                values = _json_values(results, form)
+            stop = start + rows
+            body = None
+            if values is not None:
+                try:
+                    body = encode(values[start] if single and keeps_single else values[start:stop])
+                except Exception:  # The general way may yet manage, or else says what is wrong.
+                    body = None
+            if body is None or (form.nan_tokens and b"null" in body):
+                body = self._answer(results, slice(start, stop), data, single, form)
+            answers.append(body)
+            start = stop
+        return answers
+
+    def _answer(self, results: Results, rows: slice, data: Any, single: bool, form: ReplyForm) -> Any:
+        try:
+            if form.outputs:
+                results = results.select(form.outputs)
+            if failures := results.failures:
+                for row in range(rows.start, rows.stop):
+                    if row in failures:
+                        return failures[row]
+            labels = self._labels(data) if results.is_table and form.orient in _INDEXED_ORIENTS else None
+            if form.part:
+                return make_piece(results, rows, form, labels)
+            return render(results, rows, single, form, labels)
+        except Exception as error:
+            return _encoding_failure(error)
+
+    def _labels(self, data: Any) -> Sequence[Any] | None:
+        position = self._table_position
+        if position is None:
+            return None
+        return self._joiners[position].labels(data if len(self._joiners) == 1 else data[position])
+
+
+def _json_values(results: Results, form: ReplyForm) -> list[Any] | None:
+    """One value a row, if the reply in this form is simply their JSON."""
+    if form.part or form.outputs or (results.is_table and form.orient != "records"):
+        return None
+    result = results.result
+    if form.layout == "native":
+        if form.accept and reply_format(form.accept) not in (ANY_FORMAT, media_types.JSON):
+            return None
+        simple_types = _JSON_TYPES
+    elif form.layout in ("rows", "columns") and not results.is_named:
+        simple_types = JSON_SCALARS  # Bytes further in would need wrapping.
+    else:
+        return None
+    try:
+        if type(result) is np.ndarray or results.entry_types <= simple_types:
+            return results.values
+    except Exception:  # Each request meets this again, and is given it as its own.
+        return None
+    return None
+
+
+def _encoding_failure(error: Exception) -> Exception:
+    if isinstance(error, BadInput | BadResult | MissingExtra):
+        return error
+    failure = BadResult(f"the model's result cannot be encoded: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+def rejoin(parts: Sequence[Piece], single: bool, form: ReplyForm) -> Any:
+    """What a request would have got uncut, from the results of its pieces, in order.
+
+    Raises NotAcceptable, MissingExtra or BadResult where `split` would have returned them.
+    """
+    try:
+        results, labels = merge(parts)
+        return render(results, slice(0, None), single, form, labels)
+    except Exception as error:
+        failure = _encoding_failure(error)
+    raise failure

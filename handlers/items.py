@@ -1,0 +1,184 @@
+"""Inputs annotated `list` or `list[T]`: one JSON value a row. A request's data is its list of items."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from numpy.typing import NDArray
+
+from . import jsonio, media_types
+from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
+from .errors import BadInput, UnsupportedMedia
+from .item_types import ItemType, convert_custom, holds_untyped_values
+from .plain import array_to_list
+from .tensors import show, text_if_utf8
+
+T = TypeVar("T")
+
+_KEY = "json"
+_SCALAR_NAMES = {"string", "number", "integer", "boolean", "null"}
+
+
+def concat_list(lists: Iterable[Iterable[T]]) -> list[T]:
+    joined: list[T] = []
+    for items in lists:
+        joined += items
+    return joined
+
+
+class _Piece(list[Any]):
+    """Items cut from a larger request, which errors must count from that request's start."""
+
+    start = 0
+
+
+def _text_length(item: Any) -> int:
+    """Of the item if it is text, else of the longest text directly in it."""
+    if type(item) is str:
+        return len(item)
+    if type(item) is dict:
+        item = item.values()
+    elif type(item) is not list or not item or type(item[0]) is not str:
+        return 0
+    longest = 0
+    for value in item:
+        if type(value) is str and len(value) > longest:
+            longest = len(value)
+    return longest
+
+
+def _one(item: Any) -> Decoded:
+    return Decoded([item], 1, _KEY, True, _text_length(item))
+
+
+class ItemDecoder(Decoder):
+    def __init__(self, spec: InputSpec, limits: InputLimits) -> None:
+        self._name, self._limits = spec.name, limits
+        self.item_type = ItemType(spec.schema)
+
+    def reader(self, hints: BodyHints) -> Reader:
+        media_type, parameters = media_types.parse_content_type(hints.content_type)
+        if media_type == media_types.TEXT:
+            if not hints.many and self.item_type.allows("string"):
+                return lambda body: _one(jsonio.decode_text(body, parameters.get("charset")))
+            hints = BodyHints(many=hints.many)  # What a browser's `fetch` calls JSON.
+        try:
+            parse = jsonio.value_reader(hints, self._limits)
+        except UnsupportedMedia as error:
+            raise UnsupportedMedia(f"{error}, JSON Lines, MessagePack or text/plain") from None
+        if hints.many or media_type == media_types.JSON_LINES:
+            return lambda body: self._many(parse(body))
+        return lambda body: _one(parse(body))
+
+    def from_value(self, value: Any, hints: BodyHints) -> Decoded:
+        return self._many(value) if hints.many else _one(value)
+
+    def _many(self, items: Any) -> Decoded:
+        if not isinstance(items, list | tuple):
+            raise BadInput(f"{self._name} is {show(items)}; a batch request needs a list of items")
+        if not items:
+            raise BadInput(f"{self._name} is empty; expected at least one item")
+        return Decoded(list(items), len(items), _KEY, False, max(map(_text_length, items)))
+
+    def from_rows(self, rows: list[Any]) -> Decoded:
+        rows = jsonio.unwrap_b64(rows)
+        if self.item_type.is_text and type(rows) is list:
+            rows = list(map(text_if_utf8, rows))
+        return self._many(rows)
+
+    def from_columns(self, value: Any) -> Decoded:
+        if type(value) is dict and value and all(type(column) is list for column in value.values()):
+            return self.from_rows(_zip_columns(value))
+        return self.from_rows(value if type(value) is list else [value])
+
+    def from_tensors(self, tensors: Mapping[str, NDArray[Any]]) -> Decoded:
+        if len(tensors) != 1 or tensors.keys() <= self.item_type.fields.keys():
+            columns = {
+                name: _tensor_rows(array, self.item_type.field(name)) for name, array in tensors.items()
+            }
+            return self._many(_zip_columns(columns))
+        (array,) = tensors.values()
+        item_type = self.item_type
+        if array.dtype.hasobject and array.shape[1:] in ((), (1,)) and not item_type.allows("string"):
+            # Tensors cannot hold objects, so those travel as JSON text.
+            texts = array.reshape(-1).tolist()
+            if item_type.allows("object") or not item_type.element().allows("string"):
+                bodies = (text.encode() if type(text) is str else text for text in texts)
+                return self._many([jsonio.loads(body, self._limits) for body in bodies])
+        return self._many(_tensor_rows(array, item_type))
+
+    def cut(self, data: Any, start: int, stop: int) -> Any:
+        piece = _Piece(data[start:stop])
+        piece.start = getattr(data, "start", 0) + start
+        return piece
+
+    def sample(self) -> tuple[str, Any] | None:
+        try:
+            return media_types.JSON, self.item_type.example()
+        except LookupError:
+            return None
+
+
+def _tensor_rows(array: NDArray[Any], item_type: ItemType) -> list[Any]:
+    text = array.dtype.hasobject
+    scalar = item_type.names <= _SCALAR_NAMES if item_type.names else text
+    if array.ndim == 0 or (scalar and array.shape[1:] == (1,)):
+        array = array.reshape(-1)
+    rows = array_to_list(array)
+    return list(_decode_texts(rows) if text and not item_type.is_bytes else rows)
+
+
+def _decode_texts(value: Any) -> Any:
+    return [_decode_texts(item) for item in value] if type(value) is list else text_if_utf8(value)
+
+
+def _zip_columns(columns: Mapping[str, list[Any]]) -> list[Any]:
+    check_equal_rows({name: len(column) for name, column in columns.items()})
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def check_equal_rows(counts: Mapping[str, int]) -> None:
+    first = next(iter(counts), "")
+    for name, count in counts.items():
+        if count != counts[first]:
+            raise BadInput(
+                f"inputs need equal numbers of rows, but {show(first)} has {counts[first]} "
+                f"and {show(name)} has {count}"
+            )
+
+
+def _copy(items: list[Any]) -> list[Any]:
+    """The model may change what it is given, and a request may have to run again."""
+    if {list, dict}.isdisjoint(map(type, items)):
+        return items
+    copied: list[Any] = pickle.loads(pickle.dumps(items, pickle.HIGHEST_PROTOCOL))
+    return copied
+
+
+class ItemJoiner(Joiner):
+    def __init__(self, name: str, item: Any) -> None:
+        self._name, self._item = name, item
+        if item is not Any:
+            self._shares_values = holds_untyped_values(item)
+            self.prepare = self._check
+
+    def _check(self, data: list[Any]) -> list[Any]:
+        checked = []
+        try:
+            for item in _copy(data) if self._shares_values else data:
+                checked.append(msgspec.convert(item, self._item, str_keys=True, dec_hook=convert_custom))
+        except msgspec.ValidationError as error:
+            alone = len(data) == 1 and type(data) is list
+            place = self._name if alone else f"{self._name}[{getattr(data, 'start', 0) + len(checked)}]"
+            hint = ""
+            if alone and str(error).endswith("got `array`"):
+                hint = "; to send many items, set the header Bentoml-Is-Batch-Request: true"
+            raise BadInput(f"{place}: {error!s:.500}{hint}") from None
+        return checked
+
+    def join(self, datas: Sequence[Any]) -> list[Any]:
+        items = concat_list(datas)
+        return items if self.prepare else _copy(items)

@@ -1,0 +1,242 @@
+"""Inputs addressed by name: several of any kinds in one request, or a model's only one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from . import jsonio, media_types, multipart, npy
+from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Reader
+from .errors import BadInput, UnsupportedMedia
+from .items import ItemDecoder, check_equal_rows
+from .tensors import object_array, show
+
+_MEDIA_KINDS = ("image", "audio", "bytes")
+_TYPES_BY_SUFFIX = {
+    "csv": media_types.CSV,
+    "tsv": media_types.TSV,
+    "json": media_types.JSON,
+    "jsonl": media_types.JSON_LINES,
+    "msgpack": media_types.MSGPACK,
+    "parquet": media_types.PARQUET,
+    "arrow": media_types.ARROW_FILE,
+}
+
+
+class NamedInputs(Decoder):
+    """A request's data is a tuple with that of each input, in the model's order."""
+
+    def __init__(self, specs: Sequence[InputSpec], decoders: Sequence[Decoder], limits: InputLimits) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        self._decoders = dict(zip(self._specs, decoders, strict=True))
+        self._limits = limits
+        self._listed = ", ".join(map(repr, self._specs))
+        self.inline_bytes = min(decoder.inline_bytes for decoder in decoders)
+
+    def reader(self, hints: BodyHints) -> Reader:
+        media_type, _ = media_types.parse_content_type(hints.content_type)
+        if media_type == media_types.MULTIPART:
+            return lambda body: self._read_form(body, hints)
+        if media_type == media_types.NPZ:
+            return self._read_archive
+        try:
+            parse = jsonio.value_reader(
+                BodyHints() if media_type == media_types.TEXT else hints, self._limits
+            )
+        except UnsupportedMedia as error:
+            raise UnsupportedMedia(f"{error} or {media_types.MULTIPART} with {self._listed}") from None
+        return lambda body: (
+            self._read_archive(body)
+            if body.startswith(npy.ZIP_MAGIC)
+            else self.from_value(parse(body), hints)
+        )
+
+    def _read_archive(self, body: bytes) -> Decoded:
+        arrays = npy.read_archive(body, self._limits)
+        if all(spec.kind == "array" for spec in self._specs.values()):
+            return self.from_value(arrays, BodyHints())
+        return self.from_tensors(arrays)
+
+    def _read_form(self, body: bytes, hints: BodyHints) -> Decoded:
+        fields: dict[str, list[multipart.Part]] = {}
+        for part in multipart.parts(body, hints.content_type):
+            fields.setdefault(part.name, []).append(part)
+        self._check_names(fields, "the form")
+        return self._combine(
+            {
+                name: _read_field(self._specs[name], decoder, fields[name], hints, self._limits)
+                for name, decoder in self._decoders.items()
+            }
+        )
+
+    def from_value(self, value: Any, hints: BodyHints) -> Decoded:
+        if type(value) is list:
+            return self.from_rows(value)
+        self._check_object(value, "the body")
+        decoded = {name: decoder.from_value(value[name], hints) for name, decoder in self._decoders.items()}
+        if not all(part.single for part in decoded.values()):
+            # Beside an input with rows, a JSON input's list is its rows too.
+            for name, spec in self._specs.items():
+                if spec.kind == "json" and type(value[name]) is list:
+                    decoded[name] = self._decoders[name].from_value(value[name], BodyHints(many=True))
+        return self._combine(decoded)
+
+    def from_rows(self, rows: list[Any]) -> Decoded:
+        for position, row in enumerate(rows):
+            self._check_object(row, f"row {position}")
+        return self._combine(
+            {name: decoder.from_rows([row[name] for row in rows]) for name, decoder in self._decoders.items()}
+        )
+
+    def from_columns(self, value: Any) -> Decoded:
+        self._check_object(value, "the input")
+        return self._combine(
+            {name: decoder.from_columns(value[name]) for name, decoder in self._decoders.items()}
+        )
+
+    def from_tensors(self, tensors: Mapping[str, NDArray[Any]]) -> Decoded:
+        self._check_names(tensors, "the request")
+        return self._combine(
+            {name: decoder.from_tensors({name: tensors[name]}) for name, decoder in self._decoders.items()}
+        )
+
+    def _check_object(self, value: Any, place: str) -> None:
+        if not isinstance(value, dict):
+            raise BadInput(f"{place} is {show(value)}; expected an object with {self._listed}")
+        if value.keys() != self._specs.keys():
+            self._check_names(value, place)
+
+    def _check_names(self, names: Collection[str], place: str) -> None:
+        missing = [f"lacks {name!r}" for name in self._specs if name not in names]
+        unknown = [f"has the unknown input {show(name)}" for name in names if name not in self._specs]
+        if missing or unknown:
+            raise BadInput(
+                f"{place} {' and '.join(missing[:1] + unknown[:1])}; this model takes {self._listed}"
+            )
+
+    def _combine(self, decoded: dict[str, Decoded]) -> Decoded:
+        check_equal_rows({name: part.rows for name, part in decoded.items()})
+        parts = list(decoded.values())
+        return Decoded(
+            tuple([part.data for part in parts]),
+            parts[0].rows,
+            tuple([part.key for part in parts]),
+            all(part.single for part in parts),
+            max(part.length for part in parts),
+            sum(part.nbytes for part in parts),
+        )
+
+    def cut(self, data: Any, start: int, stop: int) -> Any:
+        pairs = zip(self._decoders.values(), data, strict=True)
+        return tuple(decoder.cut(part, start, stop) for decoder, part in pairs)
+
+    def sample(self) -> tuple[str, Any] | None:
+        values = {}
+        for name, decoder in self._decoders.items():
+            sample = decoder.sample()
+            if sample is None or sample[0] != media_types.JSON:
+                return (media_types.MULTIPART, None) if self._specs[name].kind in _MEDIA_KINDS else None
+            values[name] = sample[1][0] if self._specs[name].kind == "array" else sample[1]
+        try:
+            self.from_value(values, BodyHints())
+        except BadInput:  # The inputs' own samples differ in their numbers of rows.
+            return None
+        return media_types.JSON, values
+
+
+def _read_field(
+    spec: InputSpec, decoder: Decoder, parts: list[multipart.Part], hints: BodyHints, limits: InputLimits
+) -> Decoded:
+    try:
+        if len(parts) == 1:
+            return _read_part(spec, decoder, parts[0], hints)
+        if spec.kind in _MEDIA_KINDS:
+            return decoder.from_tensors({spec.name: object_array([part.data for part in parts])})
+        if spec.kind == "json":
+            items = [_read_part(spec, decoder, part, BodyHints()).data for part in parts]
+            return decoder.from_value([item for data in items for item in data], BodyHints(many=True))
+        raise BadInput(f"it was sent {len(parts)} times; expected one value or file with all its rows")
+    except BadInput as error:
+        raise type(error)(f"field {spec.name!r}: {error}") from None
+
+
+def _read_part(spec: InputSpec, decoder: Decoder, part: multipart.Part, hints: BodyHints) -> Decoded:
+    def read(content_type: str) -> Decoded:
+        return decoder.reader(BodyHints(content_type, hints.many, hints.orient))(part.data)
+
+    media_type, _ = media_types.parse_content_type(part.content_type)
+    if media_type.startswith("multipart/"):
+        raise UnsupportedMedia("a form cannot hold another form")
+    if spec.kind in _MEDIA_KINDS or media_type not in media_types.UNLABELLED:
+        return read(part.content_type)
+    if by_suffix := _TYPES_BY_SUFFIX.get((part.filename or "").rpartition(".")[2].lower()):
+        return read(by_suffix)
+    if spec.dtype == "str" or (isinstance(decoder, ItemDecoder) and decoder.item_type.is_text):
+        return read(media_types.TEXT)
+    try:
+        return read(part.content_type)
+    except BadInput:
+        if spec.kind != "json":
+            raise
+        return read(media_types.TEXT)
+
+
+class SoleInput(Decoder):
+    """A model's only input, which callers may address by its name or send bare."""
+
+    def __init__(self, spec: InputSpec, decoder: Decoder, limits: InputLimits) -> None:
+        self._spec, self._decoder, self._limits = spec, decoder, limits
+        self.inline_bytes = decoder.inline_bytes
+
+    def reader(self, hints: BodyHints) -> Reader:
+        is_form = media_types.parse_content_type(hints.content_type)[0] == media_types.MULTIPART
+        if is_form and self._spec.kind in ("json", "array"):
+            return lambda body: self._read_form(body, hints)
+        return self._decoder.reader(hints)
+
+    def _read_form(self, body: bytes, hints: BodyHints) -> Decoded:
+        parts = multipart.parts(body, hints.content_type)
+        if len({part.name for part in parts}) != 1:
+            raise BadInput(f"this model takes a form with one field, {self._spec.name!r}")
+        return _read_field(self._spec, self._decoder, parts, hints, self._limits)
+
+    def from_value(self, value: Any, hints: BodyHints) -> Decoded:
+        return self._decoder.from_value(value, hints)
+
+    def from_rows(self, rows: list[Any]) -> Decoded:
+        name = self._spec.name
+        if rows and all(self._is_named(row) and self._could_be_row(row[name]) for row in rows):
+            rows = [row[name] for row in rows]
+        return self._decoder.from_rows(rows)
+
+    def from_columns(self, value: Any) -> Decoded:
+        if self._is_named(value):
+            inner = value[self._spec.name]
+            if self._could_be_row(inner[0] if type(inner) is list and inner else inner):
+                value = inner
+        return self._decoder.from_columns(value)
+
+    def _is_named(self, value: Any) -> bool:
+        return type(value) is dict and len(value) == 1 and self._spec.name in value
+
+    def _could_be_row(self, value: Any) -> bool:
+        """False if the input's name is better read as that of a column or a field."""
+        if self._spec.kind == "frame":
+            return type(value) in (dict, list) and self._spec.name not in dict(self._spec.columns or ())
+        if isinstance(self._decoder, ItemDecoder):
+            item_type = self._decoder.item_type
+            return self._spec.name not in item_type.fields and (
+                type(value) is dict or "object" not in item_type.names
+            )
+        return True
+
+    def from_tensors(self, tensors: Mapping[str, NDArray[Any]]) -> Decoded:
+        return self._decoder.from_tensors(tensors)
+
+    def cut(self, data: Any, start: int, stop: int) -> Any:
+        return self._decoder.cut(data, start, stop)
+
+    def sample(self) -> tuple[str, Any] | None:
+        return self._decoder.sample()

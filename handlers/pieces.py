@@ -1,0 +1,122 @@
+"""The results of a request that was cut into pieces: made fit to leave the worker, and put together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from .errors import BadResult
+from .forms import ReplyForm
+from .items import concat_list
+from .plain import is_pandas, plain, to_array
+from .replies import media_as_bytes
+from .results import JSON_SCALARS, Column, Results, as_list
+
+_CELL_MODULES = ("datetime", "decimal", "uuid", "pandas")  # Whose values tables write in ways of their own.
+
+
+class Piece(Struct):
+    """Holds no object of the user's classes, and shares no memory with the model."""
+
+    result: Any  # As from `match_rows`.
+    labels: list[Any] | None
+
+
+def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[Any] | None) -> Piece:
+    if results.is_table:
+        result = _portable_table(results.result.iloc[rows])
+    else:
+        columns = {name: _portable(column[rows], form) for name, column in results.columns.items()}
+        result = columns if results.is_named else next(iter(columns.values()))
+    return Piece(result, None if labels is None else list(labels))
+
+
+def _portable(column: Column, form: ReplyForm) -> Column:
+    if not isinstance(column, list):
+        return column.copy()
+    if form.layout == "tensors":
+        column = list(map(media_as_bytes, column))
+    return [entry if type(entry) in JSON_SCALARS else _portable_entry(entry) for entry in column]
+
+
+def _portable_entry(entry: Any) -> Any:
+    if hasattr(entry, "__array__") and not is_pandas(entry, "DataFrame"):
+        array = to_array(entry)
+        if array.dtype.kind in "biuf":
+            return array.copy()  # A tensor reply keeps its dtype.
+    return plain(entry)
+
+
+def _portable_cell(cell: Any) -> Any:
+    kind = type(cell)
+    if kind in JSON_SCALARS or (
+        kind.__module__.partition(".")[0] in _CELL_MODULES and not hasattr(cell, "shape")
+    ):
+        return cell
+    return _portable_entry(cell) if isinstance(cell, np.ndarray) else plain(cell)
+
+
+def _portable_table(table: Any) -> Any:
+    import pandas as pd
+
+    def copy(column: Any) -> Any:
+        dtype = column.cat.categories.dtype if isinstance(column.dtype, pd.CategoricalDtype) else column.dtype
+        if dtype == np.dtype(object):
+            return pd.Series([_portable_cell(cell) for cell in column.tolist()], dtype=object)
+        return pd.Series(column.array, copy=True)
+
+    def label(name: Any) -> Any:
+        return tuple(map(label, name)) if type(name) is tuple else _portable_cell(name)
+
+    if table.ndim == 1:
+        return copy(table).rename(label(table.name))
+    columns = {position: copy(column) for position, (_, column) in enumerate(table.items())}
+    frame = pd.DataFrame(columns, index=range(len(table)))
+    return frame.set_axis([label(name) for name in table.columns.tolist()], axis=1)
+
+
+def merge(pieces: Sequence[Piece]) -> tuple[Results, list[Any] | None]:
+    parts = [Results(piece.result) for piece in pieces]
+    labels = None
+    if all(piece.labels is not None for piece in pieces):
+        labels = concat_list(piece.labels or () for piece in pieces)
+    first = parts[0]
+    if any(_outline(part) != _outline(first) for part in parts):
+        raise BadResult("the model returned different outputs for different pieces of one request")
+    if first.is_table:
+        return Results(_merge_tables([part.result for part in parts])), labels
+    columns = {name: _merge_columns([part.columns[name] for part in parts]) for name in first.columns}
+    return Results(columns if first.is_named else next(iter(columns.values()))), labels
+
+
+def _outline(part: Results) -> tuple[bool, bool, Any]:
+    if part.is_table:
+        return True, part.is_named, part.result.columns.tolist() if part.is_named else None
+    return False, part.is_named, set(part.columns)
+
+
+def _merge_columns(columns: list[Column]) -> Column:
+    forms = {None if isinstance(column, list) else (column.dtype, column.shape[1:]) for column in columns}
+    if len(forms) == 1 and None not in forms:
+        return np.concatenate(columns)
+    return concat_list(map(as_list, columns))
+
+
+def _merge_tables(tables: list[Any]) -> Any:
+    import pandas as pd
+
+    def merge_series(parts: list[Any]) -> Any:
+        if len({str(part.dtype) for part in parts}) > 1:  # pandas would round large integers to floats.
+            parts = [part.astype(object) for part in parts]
+        return pd.concat(parts, ignore_index=True)
+
+    first = tables[0]
+    if first.ndim == 1:
+        return merge_series(tables)
+    if all(table.dtypes.tolist() == first.dtypes.tolist() for table in tables):
+        return pd.concat(tables, ignore_index=True)
+    columns = [merge_series([table.iloc[:, at] for table in tables]) for at in range(first.shape[1])]
+    return pd.concat(columns, axis=1).set_axis(first.columns, axis=1)
