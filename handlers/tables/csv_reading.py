@@ -1,0 +1,172 @@
+"""Reads CSV and TSV as spreadsheets and people save them."""
+
+from __future__ import annotations
+
+import math
+import re
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..contract import Decoded, InputLimits
+from ..errors import BadInput, TooLarge
+from .csv_bulk import read_bulk
+from .csv_header import Header, find_header
+from .csv_text import as_utf8, records
+from .layout import BadCell, Declared, check_size, shown
+from .names import places
+from .numbers import NumberStyle, read_numbers
+from .orients import Table
+from .values import Text
+
+BULK_BYTES = 256 << 10  # Longer files are worth importing pandas for.
+_HEAD_BYTES = 64 << 10
+_FENCE = re.compile(rb"\s*```\w*[ \t]*(?=[\r\n])")
+_TOTAL = re.compile(r"(grand |sub)?(totals?|totale|sum|summe|gesamt|average|mean)\W{0,2}", re.IGNORECASE)
+
+
+def read_csv(
+    body: bytes,
+    parameters: Mapping[str, str],
+    declared: Declared | None,
+    limits: InputLimits,
+    finish: Callable[[Table], Decoded],
+) -> Decoded:
+    body = as_utf8(body, parameters.get("charset"))
+    if body.endswith(b"\x1a"):  # The end-of-file mark of DOS.
+        body = body[:-1]
+    if (fence := _FENCE.match(body)) and body.rstrip().endswith(b"```"):
+        body = body.rstrip()[fence.end() : -3]
+    head = _head(body)
+    header = find_header(head, parameters, declared)
+    width = len(header.names or header.sample[0])
+    kept = list(range(width))
+    types: Sequence[str | None] = [None] * width
+    if declared is not None:
+        if header.names is not None:
+            kept = places([name for name, _ in declared], header.names)
+        types = [name for _, name in declared] if len(kept) == len(declared) else types
+    start = len(head[: header.position].encode())
+    if len(body) > BULK_BYTES:
+        columns = read_bulk(body, start, header, dict(zip(kept, types, strict=True)), limits)
+        if columns is not None:
+            try:
+                return finish(_table(columns, kept, header, None))
+            except TooLarge:
+                raise
+            except BadInput:
+                pass  # Read it again, for a message that names the line.
+    cells, lines = _read_cells(body[start:].decode(), header, width, limits)
+    return finish(_table(cells, kept, header, lines))
+
+
+def _head(body: bytes) -> str:
+    """The first whole lines, of which there are several however wide the table is."""
+    end = 0
+    for _ in range(8):
+        end = body.find(b"\n", end) + 1 or len(body)
+    end = body.find(b"\n", max(end - 1, _HEAD_BYTES)) + 1 or len(body)
+    return body[:end].decode()
+
+
+def _read_cells(
+    text: str, header: Header, width: int, limits: InputLimits
+) -> tuple[list[Any], Sequence[int]]:
+    names = header.names or []
+    needed = max((place + 1 for place, name in enumerate(names) if name), default=width)
+    columns: list[list[str]] = [[] for _ in range(width)]
+    lines = array("q")
+    cells: list[str] = []
+
+    def flush() -> None:
+        check_size(len(lines), width, limits)
+        for place, column in enumerate(columns):
+            column += cells[place::width]
+        cells.clear()
+
+    for line, row, _ in records(text, header.separator, line=header.line):
+        if len(row) != width:
+            if not row:
+                continue
+            if len(row) < needed or any(row[width:]):
+                raise _ragged(len(lines) + 1, line, row, header, width)
+            row = (row + [""] * width)[:width]
+        cells += row
+        lines.append(line)
+        if len(cells) > 1 << 15:
+            flush()
+    flush()
+    return columns, lines
+
+
+def _ragged(number: int, line: int, row: list[str], header: Header, width: int) -> BadInput:
+    start = f"row {number} (line {line}) has {len(row)} cells, but the {'header' if header.names else 'first row'}"
+    if len(row) > width:
+        return BadInput(f"{start} has {width}; put quotes around a cell that holds {header.separator!r}")
+    return BadInput(
+        f"{start} has {width}: column {shown(header.names[len(row)]) if header.names else len(row) + 1} is missing"
+    )
+
+
+def _table(columns: list[Any], kept: list[int], header: Header, lines: Sequence[int] | None) -> Table:
+    """`columns` are all of the file's: lists of cells, or arrays where pandas has read numbers."""
+    rows = len(columns[0])
+    if not rows:
+        raise BadInput(
+            "the CSV has a header but no rows; if its lines were joined, send it with --data-binary"
+        )
+
+    def where(row: int) -> str:
+        return f"row {row + 1} (line {lines[row]})" if lines else f"row {row + 1}"
+
+    if _ends_with_totals(columns, header.style):
+        raise BadInput(f"{where(rows - 1)} holds the totals of the rows above it; remove that row")
+    names, index = header.names, None
+    if names is not None:
+        if (row := _repeated_header(columns, names)) is not None:
+            raise BadInput(f"{where(row)} repeats the header; send one table at a time")
+        if not names[0] and any(columns[0]):  # How pandas and R write an index.
+            index = [int(label) if _is_count(label) else label for label in columns[0]]
+        for place in kept:
+            if not names[place] and place and any(columns[place]):
+                raise BadInput(
+                    f"line {header.line - 1}, column {place + 1} has values but no name in the header"
+                )
+        kept = [place for place in kept if names[place]]
+    sources = [
+        Text(columns[place], header.style) if type(columns[place]) is list else columns[place]
+        for place in kept
+    ]
+    return Table(names and [names[place] for place in kept], sources, rows, index, lines=lines)
+
+
+def _is_count(label: str) -> bool:
+    return label.isascii() and label.isdigit() and len(label) < 19 and (label == "0" or label[0] != "0")
+
+
+def _repeated_header(columns: list[Any], names: list[str]) -> int | None:
+    if len(names) < 2 or any(type(column) is not list for column in columns) or names[1] not in columns[1]:
+        return None
+    for row, cell in enumerate(columns[1]):
+        if cell == names[1] and [column[row].lstrip("\ufeff") for column in columns] == names:
+            return row
+    return None
+
+
+def _ends_with_totals(columns: list[Any], style: NumberStyle) -> bool:
+    """A label such as "Total" is not enough, since it may be a name: some number must be the sum too."""
+    labels = [column[-1] for column in columns if type(column) is list and column[-1]]
+    if len(columns[0]) < 3 or not labels or not _TOTAL.fullmatch(labels[0]):
+        return False
+    for column in columns:
+        try:
+            numbers = np.array(read_numbers(column, style) if type(column) is list else column, np.float64)
+        except (BadCell, OverflowError):
+            continue
+        above = [number for number in numbers[:-1].tolist() if math.isfinite(number)]
+        total = sum(above) / (len(above) if above and labels[0].lower().startswith(("av", "mean")) else 1)
+        if total and math.isclose(total, numbers[-1], rel_tol=1e-3):
+            return True
+    return False

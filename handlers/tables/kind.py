@@ -1,0 +1,52 @@
+"""The DataFrame and Series kinds of input."""
+
+from __future__ import annotations
+
+import sys
+import typing
+from typing import Annotated, Any
+
+from ..contract import Decoder, InputLimits, InputSpec, Joiner
+from .decoding import FrameDecoder, SeriesDecoder
+from .schema import Columns, type_name
+
+
+def describe(name: str, annotation: Any) -> InputSpec | None:
+    """The spec of a parameter annotated as a DataFrame or a Series; None for any other."""
+    pandas = sys.modules.get("pandas")  # Whoever names its classes has imported it.
+    base, *extras = (
+        typing.get_args(annotation) if typing.get_origin(annotation) is Annotated else [annotation]
+    )
+    schemas = [extra for extra in extras if isinstance(extra, Columns)]
+    origin = typing.get_origin(base) or base
+    if pandas is None or not (origin is pandas.DataFrame or origin is pandas.Series):
+        if schemas:
+            raise TypeError(f"parameter {name!r}: Columns goes on pd.DataFrame or pd.Series, not {base!r}")
+        return None
+    if len(schemas) > 1:
+        raise TypeError(f"parameter {name!r} has more than one Columns")
+    for extra in extras:
+        if type(extra).__module__.startswith("carpool.") and not isinstance(extra, Columns):
+            raise TypeError(
+                f"parameter {name!r}: {type(extra).__name__} does not apply to a table; use Columns"
+            )
+    columns = schemas[0].columns if schemas else None
+    if origin is pandas.DataFrame:
+        return InputSpec(name, "frame", columns=columns)
+    if columns is not None and len(columns) > 1:
+        raise TypeError(f"parameter {name!r}: a Series has one column, but Columns declares {len(columns)}")
+    if columns is None and typing.get_args(base):
+        columns = ((name, type_name(typing.get_args(base)[0])),)
+    return InputSpec(name, "series", columns=columns)
+
+
+def decoder(spec: InputSpec, limits: InputLimits) -> Decoder:
+    return (SeriesDecoder if spec.kind == "series" else FrameDecoder)(spec, limits)
+
+
+def joiner(spec: InputSpec, annotation: Any) -> Joiner:
+    from .joining import FrameJoiner, SeriesJoiner  # Imports pandas, which the front does without.
+
+    if spec.kind == "series":
+        return SeriesJoiner(spec.columns[0][0] if spec.columns else None)
+    return FrameJoiner()
