@@ -1,0 +1,1 @@
+"""Carpool beside other inference servers. `benchmarks/compare.py` is the way in."""

@@ -1,0 +1,97 @@
+"""Starts a server in a scratch folder, inside a network namespace, and stops all that it started."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from . import cache
+from .rivals import NO_TELEMETRY, SCRIPTS, SERVERS
+
+_OUTER_NAMESPACE = "BENCHMARKS_OUTER_NAMESPACE"
+
+
+def enter_loopback_namespace() -> None:
+    """Start this command again where only loopback exists, so no server can reach out or be reached."""
+    current = os.readlink("/proc/self/ns/net")
+    if os.environ.get(_OUTER_NAMESPACE, current) != current:
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        return
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*unshare, "true"]).returncode:
+        raise SystemExit("cannot make a network namespace: allow user namespaces, or run as root")
+    os.execvpe("unshare", [*unshare, *sys.orig_argv], {**os.environ, _OUTER_NAMESPACE: current})
+
+
+class Running(NamedTuple):
+    process: subprocess.Popen[bytes]
+    port: int
+    log: Path
+
+    def family(self) -> list[psutil.Process]:
+        """Its descendants, and orphans left in its session."""
+        found: set[psutil.Process] = set()
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self.process.pid:
+                    member = psutil.Process(pid)
+                    found |= {member, *member.children(recursive=True)}
+        return list(found)
+
+    def memory_mb(self) -> int:
+        total = 0
+        for member in self.family():
+            with suppress(psutil.Error):
+                total += member.memory_info().rss
+        return total >> 20
+
+
+@contextmanager
+def serving(name: str, model: str, settings: Mapping[str, str]) -> Iterator[Running]:
+    environment = SERVERS[name].environment
+    python = cache.python(environment)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command: list[str | Path] = [python, SCRIPTS / f"serve_{environment}.py"]
+    if environment == "carpool":
+        command = [python, "-m", "carpool", "serve", command[1], "--port", str(port)]
+    cache.LOGS.mkdir(parents=True, exist_ok=True)
+    log = cache.LOGS / f"{name}-{model}.log"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, log.open("wb") as output:
+        env = {
+            "PATH": f"{python.parent}:{os.environ['PATH']}",
+            "PYTHONPATH": str(SCRIPTS),
+            "HOME": scratch,
+            "TMPDIR": scratch,
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "ASSETS": str(cache.ASSETS),
+            "MODEL": model,
+            "PORT": str(port),
+            **settings,
+            **NO_TELEMETRY,
+        }
+        process = subprocess.Popen(
+            command, env=env, cwd=scratch, stdout=output, stderr=output, start_new_session=True
+        )
+        running = Running(process, port, log)
+        try:
+            yield running
+        finally:
+            family = running.family()
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1.5)
+            for member in {*family, *running.family()}:
+                with suppress(psutil.Error):
+                    member.kill()
+            process.wait()

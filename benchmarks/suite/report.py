@@ -1,0 +1,91 @@
+"""Markdown tables from saved runs. A ratio is only ever taken between figures of the same run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from .rivals import SERVERS
+from .workloads import WORKLOADS
+
+Record = dict[str, Any]
+Table = dict[str, list[Record]]
+"""The records of one workload at one load, by server."""
+
+
+def tables(runs: Sequence[dict[str, Any]]) -> dict[str, Table]:
+    """By heading, in the order of the workloads; servers fastest first."""
+    found: dict[tuple[str, int], Table] = defaultdict(lambda: defaultdict(list))
+    for number, run in enumerate(runs):
+        for record in run["records"]:
+            found[record["workload"], record["load"]][record["server"]].append({**record, "run": number})
+    ordered = sorted(found, key=lambda key: (list(WORKLOADS).index(key[0]), key[1]))
+    return {
+        _heading(*key): dict(sorted(found[key].items(), key=lambda row: -(middle(row[1], "rps") or 0)))
+        for key in ordered
+    }
+
+
+def middle(records: Sequence[Record], key: str) -> float | None:
+    values = [record[key] for record in records if record[key] is not None]
+    return float(median(values)) if values else None
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return (
+        f"{value:,.0f}" if value >= 100 or value == 0 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    )
+
+
+def markdown(runs: Sequence[dict[str, Any]]) -> str:
+    lines = []
+    for heading, table in tables(runs).items():
+        lines += [f"### {heading}", "", *_rows(table), ""]
+    for run in runs:
+        lines += [f"- Did not finish: {failure}" for failure in run["failures"]]
+    setups = (f"{run['machine']}, {run['seconds']} s a measurement, commit {run['commit']}" for run in runs)
+    lines += [f"- {setup}" for setup in dict.fromkeys(setups)]
+    return "\n".join(lines) + "\n"
+
+
+def _heading(name: str, load: int) -> str:
+    workload = WORKLOADS[name]
+    unit = "requests a second offered" if workload.deadline_ms else "connection" + "s" * (load > 1)
+    return f"{workload.title}, {load:,} {unit}"
+
+
+def _rows(table: Table) -> Iterator[str]:
+    ours = next((name for name in ("carpool", "carpool-v2") if name in table), None)
+    names = ["Server", "Req/s", "Range (repeats)", "Carpool ÷ it", "p50 ms", "p99 ms", "Errors", "Wrong"]
+    yield f"| {' | '.join(names)} | Ready s | Memory MB |"
+    yield "|---|" + "--:|" * (len(names) + 1)
+    for server, records in table.items():
+        rates = [record["rps"] for record in records]
+        errors, requests, wrong = (sum(r[key] for r in records) for key in ("errors", "requests", "wrong"))
+        limited = any(record.get("generator_limit") for record in records)
+        cells = [
+            SERVERS[server].title + (" (generator lagged)" if limited else ""),
+            figure(median(rates)),
+            f"{figure(min(rates))} to {figure(max(rates))} ({len(rates)})" if len(rates) > 1 else "(1)",
+            figure(_ratio(table[ours], records)) if ours and server != ours else "",
+            figure(middle(records, "p50_ms")),
+            figure(middle(records, "p99_ms")),
+            f"{100 * errors / requests:.3g}%" if errors else "0",
+            f"{wrong:,}",
+            figure(middle(records, "ready_s")),
+            f"{middle(records, 'memory_mb'):,.0f}",
+        ]
+        yield f"| {' | '.join(cells)} |"
+
+
+def _ratio(ours: Sequence[Record], theirs: Sequence[Record]) -> float | None:
+    ratios = []
+    for run in {record["run"] for record in theirs}:
+        top, bottom = (middle([r for r in side if r["run"] == run], "rps") for side in (ours, theirs))
+        if top is not None and bottom:
+            ratios.append(top / bottom)
+    return median(ratios) if ratios else None

@@ -1,0 +1,76 @@
+"""The servers: what each installs, how it is spoken to, and the best settings found for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+SCRIPTS = Path(__file__).resolve().parent / "servers"
+
+# Every environment runs the models on the same libraries.
+MODEL_PACKAGES = "pandas==2.3.3 scikit-learn==1.7.2 onnxruntime==1.32.0 tokenizers==1.0.0 pillow==13.0.0"
+_NUMPY = "numpy==2.2.6"
+_UVICORN = f"{_NUMPY} uvicorn==0.58.0 httptools==0.9.0"
+_FASTAPI = f"fastapi==0.168.4 {_UVICORN} uvloop==0.24.0 orjson==3.13.0"
+
+PACKAGES = {
+    "assets": f"onnx==1.24.0 {_NUMPY} safetensors==0.8.0 huggingface-hub==2.8.0",
+    "carpool": f"{_FASTAPI} msgspec==0.23.0",
+    "floor": f"httptools==0.9.0 {_NUMPY} uvloop==0.24.0 msgspec==0.23.0",
+    "mosec": f"mosec==0.9.8 {_NUMPY} orjson==3.13.0",
+    "triton": "nvidia-pytriton==0.7.0 numpy==1.26.4",
+    "ray": f"ray[serve]==2.61.0 {_FASTAPI}",
+    "mlserver": f"mlserver==1.7.1 {_UVICORN} uvloop==0.21.0 orjson==3.13.0",  # It crashes on uvloop 0.24.
+    "litserve": f"litserve==0.2.19 {_FASTAPI}",
+    "bentoml": f"bentoml==1.4.40 {_UVICORN} uvloop==0.24.0",
+    "fastapi": _FASTAPI,
+}
+
+NO_TELEMETRY = {
+    "BENTOML_DO_NOT_TRACK": "True",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+class Server(NamedTuple):
+    title: str
+    environment: str
+    wire: str
+    """The request format; see `wire.py`."""
+    settings: Mapping[str, str] = {}
+    """By workload, with "*" for all: words such as "MAX_BATCH=8", read by the server's script."""
+
+    def settings_for(self, workload: str) -> dict[str, str]:
+        words = f"{self.settings.get('*', '')} {self.settings.get(workload, '')}".split()
+        return dict(word.split("=") for word in words)
+
+
+_SMALL_BATCHES = {"minilm": "MAX_BATCH=1", "resnet": "MAX_BATCH=4"}
+
+SERVERS = {
+    "carpool": Server("Carpool", "carpool", "bare"),
+    "carpool-v2": Server("Carpool, /v2", "carpool", "v2-columns"),
+    "floor": Server("floor", "floor", "bare", _SMALL_BATCHES),
+    "mosec": Server("mosec", "mosec", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=64"}),
+    "triton": Server("Triton", "triton", "v2", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=64"}),
+    "ray": Server("Ray Serve", "ray", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=96"}),
+    "mlserver": Server("MLServer", "mlserver", "v2-json", {"*": "WAIT_MS=0.1", **_SMALL_BATCHES}),
+    "litserve": Server("LitServe", "litserve", "json", {**_SMALL_BATCHES, "overload": "QUEUE_MS=150"}),
+    "bentoml": Server(
+        "BentoML",
+        "bentoml",
+        "rows",
+        {
+            "*": "MAX_LATENCY_MS=1000",
+            "minilm": "MAX_BATCH=2 MAX_LATENCY_MS=60000",
+            "resnet": "MAX_BATCH=4 MAX_LATENCY_MS=60000",
+        },
+    ),
+    "fastapi": Server("FastAPI, unbatched", "fastapi", "bare"),
+}

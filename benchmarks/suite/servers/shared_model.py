@@ -1,0 +1,136 @@
+"""The models that every server runs, and the settings that the suite passes in the environment.
+
+The files of this folder run in the servers' own environments, so they import only each other.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HOST = "127.0.0.1"
+PORT = int(os.environ.get("PORT", "8000"))
+ASSETS = Path(os.environ["ASSETS"])
+MODEL = os.environ.get("MODEL", "rowsum")
+MAX_BATCH = int(os.environ.get("MAX_BATCH", "256"))
+WAIT_MS = float(os.environ.get("WAIT_MS", "0"))
+# Zero leaves a server's own default in place.
+DEADLINE_MS = int(os.environ.get("DEADLINE_MS", "0"))
+MAX_QUEUE = int(os.environ.get("MAX_QUEUE", "0"))
+COLUMNS: list[str] = json.loads((ASSETS / "columns.json").read_text()) if MODEL == "forest" else []
+PHOTO_SIZE = (224, 224)
+
+Model = Callable[[Any], np.ndarray]
+
+
+def row_sum(batch: np.ndarray) -> np.ndarray:
+    return batch.sum(axis=1, keepdims=True)
+
+
+def accelerator(fixed_ms: float, row_ms: float, *, picky: bool = False) -> Model:
+    device = threading.Lock()  # Threads must not overlap on the one simulated device.
+
+    def run(batch: np.ndarray) -> np.ndarray:
+        if picky and (batch < 0).any():
+            raise ValueError("values must not be negative")
+        with device:
+            time.sleep((fixed_ms + row_ms * len(batch)) / 1000)
+        return row_sum(batch)
+
+    return run
+
+
+def forest() -> Model:
+    import joblib
+    import pandas as pd
+
+    trees = joblib.load(ASSETS / "forest.joblib")
+    return lambda rows: trees.predict_proba(
+        rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, columns=COLUMNS)
+    )
+
+
+def onnx_session(name: str) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ.get("MODEL_THREADS", len(os.sched_getaffinity(0))))
+    # Threads that spin between calls would take the cores from the server's front.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(ASSETS / name, options, providers=["CPUExecutionProvider"])
+
+
+def minilm() -> Model:
+    import tokenizers
+
+    tokenizers.set_max_threads(1)
+    tokenizer = tokenizers.Tokenizer.from_file(str(ASSETS / "minilm-tokenizer.json")).compile()
+    truncation = tokenizers.Truncation(256)
+    session = onnx_session("minilm.onnx")
+
+    def embed(texts: list[str]) -> np.ndarray:
+        rows = [row.ids for row in tokenizer.encode_batch(texts, padding=None, truncation=truncation)]
+        ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        mask = (ids != 0).astype(np.int64)
+        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        pooled = np.einsum("bth,bt->bh", session.run(None, feed)[0], mask.astype(np.float32))
+        return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+
+    return embed
+
+
+def resnet() -> Model:
+    session = onnx_session("resnet18.onnx")
+    return lambda pixels: session.run(None, {"pixels": pixels})[0]
+
+
+LOADERS: dict[str, Callable[[], Model]] = {
+    "rowsum": lambda: row_sum,
+    "accelerator": lambda: accelerator(5, 0.05),
+    "picky": lambda: accelerator(5, 0.05, picky=True),
+    "slow": lambda: accelerator(20, 1),
+    "forest": forest,
+    "minilm": minilm,
+    "resnet": resnet,
+    "channels": lambda: lambda batch: batch.mean(axis=(2, 3)),
+}
+
+
+def load() -> Model:
+    return LOADERS[MODEL]()
+
+
+def decode_photo(jpeg: bytes | str) -> np.ndarray:
+    """Servers that take only JSON get the file in base64."""
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(base64.b64decode(jpeg) if isinstance(jpeg, str) else jpeg))
+    image.draft("RGB", (448, 448))  # The shortcut that Carpool takes: big JPEGs decode at reduced size.
+    return np.asarray(image.convert("RGB").resize(PHOTO_SIZE, Image.Resampling.BICUBIC))
+
+
+def parser(loads: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
+    """What turns a request's body into one item for `stack`."""
+    return bytes if MODEL == "resnet" else loads
+
+
+def stack(items: Sequence[Any]) -> Any:
+    """The model's batch, from one item a request."""
+    if MODEL == "minilm":
+        return list(items)
+    if MODEL == "resnet":
+        return np.stack([decode_photo(item) for item in items])
+    if COLUMNS:
+        items = [[row[name] for name in COLUMNS] for row in items]
+    return np.array(items, dtype=np.float64)

@@ -1,0 +1,66 @@
+"""One item as a request in each server's own format, and the numbers in its reply.
+
+bare        the item as JSON, or a photo as the raw body
+json        the same, but a photo is a base64 string
+rows        {"rows": [item]}
+v2          Open Inference Protocol: a table's row as one tensor; photos and big tensors in binary
+v2-json     the same, but a photo is a base64 string
+v2-columns  as v2, but a table's row is one tensor a column
+"""
+
+from __future__ import annotations
+
+import base64
+import struct
+from typing import Any
+
+import msgspec
+
+from carpool.bench.http import Request
+
+JSON = {"content-type": "application/json"}
+
+
+def path(wire: str) -> str:
+    return "/v2/models/predict/infer" if wire.startswith("v2") else "/predict"
+
+
+def encode(wire: str, model: str, item: Any) -> Request:
+    if wire == "bare" and model == "resnet":
+        return Request(base64.b64decode(item), {"content-type": "image/jpeg"})
+    if not wire.startswith("v2"):
+        return Request(msgspec.json.encode({"rows": [item]} if wire == "rows" else item), JSON)
+    if model == "channels":
+        return _binary("FP32", [1, 3, 224, 224], base64.b64decode(item))
+    if model == "resnet" and wire != "v2-json":
+        photo = base64.b64decode(item)
+        return _binary("BYTES", [1, 1], struct.pack("<I", len(photo)) + photo)
+    if isinstance(item, str):
+        shape = [1] if wire == "v2-columns" else [1, 1]
+        inputs = [{"name": "x", "shape": shape, "datatype": "BYTES", "data": [item]}]
+    elif isinstance(item, dict) and wire == "v2-columns":
+        inputs = [_floats(name, [value]) for name, value in item.items()]
+    else:
+        inputs = [_floats("x", list(item.values()) if isinstance(item, dict) else item)]
+    return Request(msgspec.json.encode({"inputs": inputs}), JSON)
+
+
+def decode(wire: str, body: bytes) -> Any:
+    reply = msgspec.json.decode(body)
+    return reply["outputs"][0]["data"] if wire.startswith("v2") else reply[0] if wire == "rows" else reply
+
+
+def _floats(name: str, values: list[float]) -> dict[str, Any]:
+    return {"name": name, "shape": [1, len(values)], "datatype": "FP64", "data": values}
+
+
+def _binary(datatype: str, shape: list[int], data: bytes) -> Request:
+    tensor = {
+        "name": "x",
+        "shape": shape,
+        "datatype": datatype,
+        "parameters": {"binary_data_size": len(data)},
+    }
+    head = msgspec.json.encode({"inputs": [tensor]})
+    headers = {"content-type": "application/octet-stream", "inference-header-content-length": str(len(head))}
+    return Request(head + data, headers)
