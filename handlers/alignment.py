@@ -33,10 +33,12 @@ def align(table: Any, source: Any, shared: bool) -> Any:
     if len(table) == 1 or (counts_up and index.is_(source.index)):
         return table
     given = _as_frame(source)
+    if counts_up and isinstance(given.index, pd.RangeIndex) and given.index.step == 1:
+        return _unless_shuffled(table, given, shared)
     if _is_permutation(given.index):
         given = given.sort_index()  # The model may have sorted it in place.
     if all(name is not None and name in given.columns for name in index.names) and given.columns.is_unique:
-        return _by_key_columns(table, given)
+        return _by_key_columns(table, given, shared)
     last_level = index.get_level_values(-1)  # `groupby.apply` puts its keys before the old index.
     if not _is_permutation(last_level):
         looks_filtered = last_level.dtype.kind in "iu" and last_level.isin(range(len(table))).all()
@@ -44,9 +46,7 @@ def align(table: Any, source: Any, shared: bool) -> Any:
             raise BadResult(f"the result's index repeats some input rows and lacks others; {_ADVICE}")
         return table
     if last_level.is_monotonic_increasing:
-        if shared and _is_shuffled(table, given):
-            raise BadResult(f"the result has the input's rows in another order, under a new index; {_ADVICE}")
-        return table
+        return _unless_shuffled(table, given, shared)
     realigned = table.iloc[np.argsort(last_level.to_numpy())]
     if not _repeats_a_column(last_level, given):
         return realigned
@@ -75,7 +75,7 @@ def _is_permutation(index: Any) -> bool:
     )
 
 
-def _by_key_columns(table: Any, given: Any) -> Any:
+def _by_key_columns(table: Any, given: Any, shared: bool) -> Any:
     """For a result indexed by columns of the input, as `set_index` and `groupby` leave it."""
     names = list(table.index.names)
     keys = pd.MultiIndex.from_frame(given[names]) if len(names) > 1 else pd.Index(given[names[0]])
@@ -85,6 +85,8 @@ def _by_key_columns(table: Any, given: Any) -> Any:
         positions = table.index.get_indexer(keys)
         if positions.min() >= 0:
             return table.iloc[positions]
+    if not shared and not table.index.isin(keys).all():  # The model rewrote the keys, which tell nothing.
+        return table
     raise BadResult(f"the result's index cannot be matched to the input's column {names[0]!r}; {_ADVICE}")
 
 
@@ -120,6 +122,8 @@ def _agrees(table: Any, given: Any) -> bool:
     return returned == sent
 
 
-def _is_shuffled(table: Any, given: Any) -> bool:
-    returned, sent = _common_rows(table, given)
-    return returned != sent and sorted(returned) == sorted(sent)
+def _unless_shuffled(table: Any, given: Any, shared: bool) -> Any:
+    returned, sent = _common_rows(table, given) if shared else ([], [])
+    if returned != sent and sorted(returned) == sorted(sent):
+        raise BadResult(f"the result has the input's rows in another order, under a new index; {_ADVICE}")
+    return table

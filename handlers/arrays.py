@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from . import jsonio, media_types, npy, tensors
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
 from .errors import BadInput
-from .packed import quick_reader
+from .packed import RowPacker, quick_reader
 from .plain import to_array
 
 _MAX_PACKED_BYTES = 32 << 10
@@ -28,6 +28,7 @@ _NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLqQefd"}  # `
 class ArrayDecoder(Decoder):
     def __init__(self, spec: InputSpec, limits: InputLimits) -> None:
         self._spec, self._limits = spec, limits
+        self._pack = RowPacker(spec, limits).pack
 
     def reader(self, hints: BodyHints) -> Reader:
         media_type, parameters = media_types.parse_content_type(hints.content_type)
@@ -80,12 +81,12 @@ class ArrayDecoder(Decoder):
         return self._decoded(array[None] if single else array, single)
 
     def from_rows(self, rows: list[Any]) -> Decoded:
-        return self._decoded(self._array(rows))
+        return self._pack(rows) or self._decoded(self._array(rows))
 
     def from_columns(self, value: Any) -> Decoded:
         if type(value) is dict and value.keys() != {"b64"}:
             raise BadInput(f"expected a tensor, or an object with the one key {self._spec.name!r}")
-        return self._decoded(np.atleast_1d(self._array(value)))
+        return self._pack(value) or self._decoded(np.atleast_1d(self._array(value)))
 
     def from_tensors(self, tensors: Mapping[str, NDArray[Any]]) -> Decoded:
         array, shape = self._array(self._sole(tensors)), self._spec.shape

@@ -52,12 +52,13 @@ def _describe(name: str, annotation: Any) -> InputSpec:
         except TypeError as error:
             raise TypeError(
                 f"parameter {name!r} is annotated {_spell(bare)}, but {str(error).splitlines()[0]}. "
-                f"Use {_CHOICES}, where T is a JSON type, a dataclass, a TypedDict, a Struct or a pydantic model"
+                f"Use {_CHOICES}, where T is a JSON type, a dataclass, a TypedDict, a Struct "
+                "or a pydantic model"
             ) from None
     if spec is None:
         raise TypeError(
-            f"parameter {name!r} is annotated {_spell(bare)}, but a model is given a whole batch: use {_CHOICES}. "
-            "A request parameter goes after a * in the signature"
+            f"parameter {name!r} is annotated {_spell(bare)}, but a model is given a whole batch: "
+            f"use {_CHOICES}. A request parameter goes after a * in the signature"
         )
     return spec
 

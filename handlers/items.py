@@ -154,7 +154,10 @@ def _copy(items: list[Any]) -> list[Any]:
     """The model may change what it is given, and a request may have to run again."""
     if {list, dict}.isdisjoint(map(type, items)):
         return items
-    copied: list[Any] = pickle.loads(pickle.dumps(items, pickle.HIGHEST_PROTOCOL))
+    try:
+        copied: list[Any] = pickle.loads(pickle.dumps(items, pickle.HIGHEST_PROTOCOL))
+    except (pickle.PicklingError, TypeError, AttributeError):  # A caller in this process sent live objects.
+        return items
     return copied
 
 
@@ -163,7 +166,13 @@ class ItemJoiner(Joiner):
         self._name, self._item = name, item
         if item is not Any:
             self._shares_values = holds_untyped_values(item)
-            self.prepare = self._check
+            self.prepare = self._check_scalars if item in (str, int, float, bool) else self._check
+
+    def _check_scalars(self, data: list[Any]) -> list[Any]:
+        for item in data:
+            if type(item) is not self._item:
+                return self._check(data)
+        return data
 
     def _check(self, data: list[Any]) -> list[Any]:
         checked = []

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import logging
+
 from msgspec import Struct
 
 from .errors import BadInput, TooLarge
 from .media_types import parse_content_type
 
 MAX_PARTS = 10_000
+
+# The parser logs each fault that it raises, which would let any caller fill the log.
+logging.getLogger("python_multipart").addHandler(logging.NullHandler())
 
 
 class Part(Struct, gc=False):

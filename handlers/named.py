@@ -207,7 +207,11 @@ class SoleInput(Decoder):
 
     def from_rows(self, rows: list[Any]) -> Decoded:
         name = self._spec.name
-        if rows and all(self._is_named(row) and self._could_be_row(row[name]) for row in rows):
+        if (
+            rows
+            and type(rows[0]) is dict
+            and all(self._is_named(row) and self._could_be_row(row[name]) for row in rows)
+        ):
             rows = [row[name] for row in rows]
         return self._decoder.from_rows(rows)
 

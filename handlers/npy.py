@@ -68,7 +68,8 @@ def read_archive(body: bytes, limits: InputLimits) -> dict[str, NDArray[Any]]:
                 raise TooLarge(f"a .npz file may hold at most {MAX_ARCHIVE_ARRAYS} arrays")
             if sum(member.file_size for member in members) > limits.max_inflated_bytes:
                 raise TooLarge(
-                    f"the .npz file inflates to more than {limits.max_inflated_bytes} bytes (max_inflated_bytes)"
+                    f"the .npz file inflates to more than {limits.max_inflated_bytes} bytes "
+                    "(max_inflated_bytes)"
                 )
             arrays = {}
             for member in members:

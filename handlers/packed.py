@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from .contract import Decoded, InputLimits, InputSpec, Reader
 from .tensors import EXACT_IN_FLOAT
 
 RowType = tuple[str, tuple[int, ...]]  # A dtype's name and one row's shape: the batch key of an array.
 
-_CODES = {
-    **{"float64": "d", "float32": "f", "float16": "e"},
-    **{"int64": "q", "int32": "i", "int16": "h", "int8": "b"},
-    **{"uint64": "Q", "uint32": "I", "uint16": "H", "uint8": "B"},
-}
+_CODES = {np.dtype(code).name: code for code in "dfeqihbQIHB"}  # NumPy and `struct` agree on these.
 _MAX_BODY_BYTES = 64 << 10
+_MAX_ELEMENTS = 8192
 _MAX_WIDTHS = 512
 _NOT_TAKEN = (msgspec.DecodeError, struct.error, ValueError, TypeError, IndexError, OverflowError)
 _POINT = ord(".")
@@ -80,3 +78,32 @@ def quick_reader(spec: InputSpec, limits: InputLimits, general: Reader) -> Reade
         return general(body)
 
     return read
+
+
+class RowPacker:
+    """The same short cut for rows that a protocol has already parsed."""
+
+    def __init__(self, spec: InputSpec, limits: InputLimits) -> None:
+        self._most = min(_MAX_ELEMENTS, limits.max_tensor_elements)
+        self._width = spec.shape[0] if spec.shape and spec.shape[0] >= 0 else None
+        self._packers: dict[frozenset[type], _Packers] = {}
+        if (spec.dtype is None or spec.dtype in _CODES) and (spec.shape is None or len(spec.shape) == 1):
+            self._packers[frozenset({int})] = _Packers(spec.dtype or "int64")
+            self._packers[frozenset({float})] = floats = _Packers(spec.dtype or "float64")
+            if spec.dtype:
+                self._packers[frozenset({int, float})] = floats
+
+    def pack(self, rows: Any) -> Decoded | None:
+        if type(rows) is not list or set(map(type, rows)) != {list}:
+            return None
+        width = len(rows[0]) if self._width is None else self._width
+        if len(rows) * width > self._most:
+            return None
+        packers = self._packers.get(frozenset(map(type, chain.from_iterable(rows))))
+        if packers is None:
+            return None
+        row_type, pack = packers[width]
+        try:
+            return Decoded((row_type, b"".join(starmap(pack, rows))), len(rows), row_type)
+        except _NOT_TAKEN:
+            return None

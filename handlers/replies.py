@@ -103,7 +103,7 @@ def _native(
 def _regular_array(column: Column) -> NDArray[Any] | None:
     """A new array of these rows alone, or None if they are not a tensor of one type."""
     if not isinstance(column, list):
-        return np.array(column, column.dtype.newbyteorder("="), order="C")
+        return column.copy() if column.dtype.isnative else column.astype(column.dtype.newbyteorder("="), "C")
     types = set(map(type, column))
     if types == {str}:
         return object_array(column)

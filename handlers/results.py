@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -112,6 +111,20 @@ def as_list(column: Column) -> list[Any]:
     return values
 
 
+T = TypeVar("T")
+
+
+class _lazy(Generic[T]):
+    """`cached_property` without the lock that, before Python 3.12, every instance shares."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
+
+
 class Results:
     """What `match_rows` gave. Each view is made once for a whole batch, and only if a request needs it."""
 
@@ -121,7 +134,7 @@ class Results:
         self.is_named = isinstance(result, dict) or (self.is_table and result.ndim == 2)
         self._selections: dict[tuple[str, ...], Results] = {}
 
-    @cached_property
+    @_lazy
     def columns(self) -> dict[str, Column]:
         result = self.result
         if not self.is_table:
@@ -133,7 +146,7 @@ class Results:
             for name, (_, column) in zip(self._names, result.items(), strict=True)
         }
 
-    @cached_property
+    @_lazy
     def _names(self) -> list[str]:
         if not self.is_table or not self.is_named:
             return list(self.columns)
@@ -141,7 +154,7 @@ class Results:
 
         return list(records(self.result.iloc[:1])[0])  # Spelt as in every other form of the table.
 
-    @cached_property
+    @_lazy
     def values(self) -> list[Any]:
         """One value a row, an object if the outputs are named. It may hold the model's own objects."""
         if not self.is_named:
@@ -152,18 +165,17 @@ class Results:
             return records(self.result)
         return zip_rows(self.result)
 
-    @cached_property
+    @_lazy
     def entry_types(self) -> set[type]:
         """The types directly in the result's lists."""
-        result = self.result
-        if self.is_table and self.is_named and not any(dtype.kind == "O" for dtype in result.dtypes.tolist()):
-            return set()
+        if type(self.result) is list:
+            return set(map(type, self.result))
         if self.is_table and self.is_named:
-            return {type(value) for row in result.to_numpy(dtype=object) for value in row}
+            return {type(value) for row in self.values for value in row.values()}
         lists = [column for column in self.columns.values() if isinstance(column, list)]
         return {kind for column in lists for kind in set(map(type, column))}
 
-    @cached_property
+    @_lazy
     def failures(self) -> dict[int, BaseException]:
         """The exceptions that the model put in the place of rows."""
         if not any(issubclass(kind, BaseException) for kind in self.entry_types - _ORDINARY):

@@ -163,16 +163,23 @@ def text_if_utf8(value: Any) -> Any:
         return value
 
 
+def _check_code_points(array: NDArray[Any], name: str) -> None:
+    """NumPy would make a `str` of any 32-bit numbers, which could then not be pickled or encoded."""
+    try:
+        array.astype(array.dtype.newbyteorder("<")).tobytes().decode("utf-32-le")
+    except UnicodeDecodeError:
+        raise BadInput(f"{name} holds invalid Unicode") from None
+
+
 def cast(array: NDArray[Any], dtype: str | None, name: str) -> NDArray[Any]:
     """The array as `dtype`, in native byte order. Floats may be rounded; nothing else may change."""
     kind = array.dtype.kind
     if kind not in "biufOUST" or (kind == "f" and array.itemsize > 8):
         raise BadInput(f"{name} has dtype {array.dtype!s:.60}; expected numbers, booleans or text")
     if kind in "OUST" or dtype in ("str", "bytes"):
-        try:
-            values = array.reshape(-1).tolist()
-        except (ValueError, SystemError):
-            raise BadInput(f"{name} holds invalid Unicode") from None
+        if kind == "U":
+            _check_code_points(array, name)
+        values = array.reshape(-1).tolist()
         if kind == "O" and any(issubclass(found, np.generic) for found in set(map(type, values))):
             values = [value.item() if isinstance(value, np.generic) else value for value in values]
         return _build(_Cells(name, array.shape, values), dtype)
