@@ -1,173 +1,241 @@
-"""The driver: joins a queue to workers on the event loop."""
+"""The driver: puts one model's scheduler on the event loop, with one timer."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from math import ceil, inf
+from typing import Any, Protocol
 
+from .admission import SHEDDING_SECONDS
+from .ledger import turn_away
 from .limits import Limits, Snapshot
-from .ticket import Cause, Failure, Parts, Ticket, Timing
-from .worker import Fault, Trouble, Worker
+from .pieces import request_of
+from .scheduler import MakePolicy, Scheduler, default_policy
+from .ticket import Cause, Failure, Ticket, Timing
+from .warmup import WarmUp
+from .worker import Worker
+
+TICK = 1e-3  # uvloop rounds a delay to milliseconds, and would spin on one that rounds to none.
+LONGEST_SLEEP = 3600.0
 
 
-class _Call:
-    def __init__(self, batcher: Batcher, worker: Worker, tickets: list[Ticket]) -> None:
-        self.batcher, self.worker, self.tickets = batcher, worker, tickets
-        self.key = tickets[0].key
-        self.payloads = [t.payload for t in tickets]
-        self.rows = sum(t.rows for t in tickets)
-        self.started = time.monotonic()
-        self.over = False
-
-    def _end(self) -> Timing:
-        self.over = True
-        del self.batcher._calls[self.worker]
-        timing = Timing(self.rows, self.started, time.monotonic())
-        if self.batcher._on_call:
-            self.batcher._on_call(timing)
-        return timing
-
-    def finish(self, results: Sequence[Any], rows: int | None = None) -> None:
-        if self.over:
-            return
-        if len(results) != len(self.tickets):
-            return self.fail(Fault(Trouble.ERROR, Failure(Cause.MODEL, "wrong number of results")))
-        timing = self._end()
-        self.batcher._dispatch()
-        for ticket, result in zip(self.tickets, results, strict=True):
-            self.batcher._answer(ticket, result, timing)
-
-    def fail(self, fault: Fault) -> None:
-        if self.over:
-            return
-        timing, half = self._end(), len(self.tickets) // 2
-        if fault.trouble is Trouble.UNAVAILABLE:
-            self.batcher._again.append(self.tickets)
-        elif not half:
-            self.batcher._answer(self.tickets[0], fault.failure, timing)
-        elif self.batcher.limits.isolate:
-            self.batcher._again += [self.tickets[:half], self.tickets[half:]]
-        else:
-            for ticket in self.tickets:
-                self.batcher._answer(ticket, Failure(Cause.MODEL, "the model failed"), timing)
-        self.batcher._dispatch()
-
-    def emit(self, index: int, chunk: Any) -> None:
-        if self.tickets[index] in self.batcher._open:
-            self.tickets[index].emit(chunk, 0)
-
-    def settle(self, index: int, result: Any) -> None:
-        self.batcher._answer(self.tickets[index], result, Timing(self.rows, self.started, time.monotonic()))
-
-    def wanted(self) -> bool:
-        return any(t in self.batcher._open for t in self.tickets)
+class Timer(Protocol):
+    def cancel(self) -> None: ...
 
 
-class _Piece(Ticket, eq=False):
-    whole: Any = None
+class Loop(Protocol):
+    """What the batcher needs of an event loop. Tests and the simulator give one that runs in virtual time."""
 
-    def succeed(self, result: Any, timing: Timing) -> None:
-        batcher, ticket, results, count = self.whole
-        results.append(result)
-        if len(results) == count:
-            batcher._answer(ticket, Parts(results), timing)
+    def call_soon(self, callback: Callable[[], Any], /) -> Any: ...
 
-    def fail(self, failure: Failure) -> None:
-        self.whole[0]._answer(self.whole[1], failure, None)
+    def call_later(self, delay: float, callback: Callable[[], Any], /) -> Timer: ...
 
 
 class Batcher:
-    def __init__(self, limits: Limits, on_call: Callable[[Timing], None] | None = None) -> None:
-        self.limits, self._on_call, self.overloaded = limits, on_call, False
-        self._loop = asyncio.get_running_loop()
-        self._queue: deque[Ticket] = deque()
-        self._again: list[list[Ticket]] = []
-        self._open: set[Ticket] = set()
-        self._workers: list[Worker] = []
-        self._calls: dict[Worker, _Call] = {}
-        self._soon = False
+    def __init__(
+        self,
+        limits: Limits,
+        on_call: Callable[[Timing], None] | None = None,
+        *,
+        policy: MakePolicy = default_policy,
+        loop: Loop | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.limits = limits
+        self.overloaded = False
+        self._loop: Loop = loop or asyncio.get_running_loop()
+        self._clock = clock
+        self._scheduler = scheduler = Scheduler(limits, policy, clock, self._step, on_call)
+        self._queue, self._ledger, self._admission = scheduler.queue, scheduler.ledger, scheduler.admission
+        self._idle = scheduler.idle
+        self._max_queue, self._max_bytes = limits.max_queue, limits.max_queue_bytes
+        self._timer: Timer | None = None
+        self._timer_at = inf
+        self._start_at_rows = inf
+        self._stepping = self._step_is_due = False
+        self._closed: Failure | None = None
+        self._drained: list[asyncio.Future[None]] = []
 
     def submit(self, ticket: Ticket) -> None:
-        if failure := self.refusal(ticket.arrival, ticket.deadline, ticket.nbytes):
-            return ticket.fail(failure)
-        self._open.add(ticket)
-        size = self.limits.max_batch_size
-        if ticket.rows > size:
-            whole: Any = (self, ticket, [], -(-ticket.rows // size))
-            for start in range(0, ticket.rows, size):
-                stop = min(start + size, ticket.rows)
-                piece = _Piece(ticket.cut(start, stop), stop - start, ticket.key, 0, 0, whole=whole)
-                self._open.add(piece)
-                self._queue.append(piece)
-        else:
-            self._queue.append(ticket)
-        if not self._soon:
-            self._soon = True
-            self._loop.call_soon(self._dispatch)
+        """Accept a request, or fail it at once."""
+        # This runs for every request, so `Queue.add` and `Ledger.open` are written out here.
+        queue, admission, deadline = self._queue, self._admission, ticket.deadline
+        if (
+            queue.count >= self._max_queue
+            or queue.nbytes + ticket.nbytes > self._max_bytes
+            or deadline - ticket.arrival < admission.base + admission.per_row * queue.rows
+            or ticket.sequence is not None
+        ) and not self._admit(ticket):
+            return
+        lane = queue.plain.get(ticket.key)
+        if lane is None or ticket.priority or queue.by_length:
+            lane = queue.lane_for(ticket)
+        lane.tickets.append(ticket)
+        ticket._place = lane
+        lane.count += 1
+        lane.rows += ticket.rows
+        queue.count += 1
+        queue.rows += ticket.rows
+        queue.nbytes += ticket.nbytes
+        if ticket.arrival < queue.mark:
+            queue.before_mark += 1
+        ledger = self._ledger
+        ledger.unsorted.add(ticket)
+        if deadline < ledger.due:
+            ledger.due = deadline
+            if not self._idle:
+                self._wake_at(deadline)
+        if self._idle:
+            if queue.rows >= self._start_at_rows:
+                self._step()
+            elif not self._step_is_due:
+                self._step_soon()  # Requests read in this turn of the loop share a call.
 
     def cancel(self, ticket: Ticket) -> None:
-        self._open.discard(ticket)
+        """The caller has left: the ticket gets no answer, and does not run if it has not started."""
+        if self._ledger.drop(ticket) and self._drained:
+            self._step_soon()
 
-    def refusal(self, now: float, deadline: float, nbytes: int) -> Failure | None:
-        if len(self._queue) >= self.limits.max_queue:
-            return Failure(Cause.REFUSED, "the queue is full", retry_after=1.0)
-        return None
+    def refusal(self, now: float, deadline: float, nbytes: int, priority: int = 0) -> Failure | None:
+        """The refusal that such a request would get, if that is clear before its body is decoded."""
+        return self._closed or self._admission.prejudge(now, deadline, nbytes, priority)
 
     def add_worker(self, worker: Worker, restart_seconds: float = 0.0) -> None:
-        self._workers.append(worker)
-        self._loop.call_soon(self._dispatch)
+        self._scheduler.add_worker(worker, restart_seconds)
+        self._step_soon()
 
     def remove_worker(self, worker: Worker) -> None:
-        if worker in self._workers:
-            self._workers.remove(worker)
+        """It gets no more calls, but may still end the one that it has."""
+        self._scheduler.remove_worker(worker)
+        self._step_soon()
 
     def is_busy(self, worker: Worker) -> bool:
-        return worker in self._calls
+        return worker in self._scheduler.calls
 
     async def warm_up(self, make_ticket: Callable[[], Ticket]) -> Failure | None:
-        return None
+        """Learn the model's cost from an example. Returns the example's failure, if it has one."""
+        return self._closed or await WarmUp(self._scheduler, make_ticket, self._step_soon).run()
 
     async def drain(self) -> None:
-        while self._open:
-            await asyncio.sleep(0.01)
+        """Return when every accepted ticket has ended. Meanwhile no batch waits to fill."""
+        if not self._ledger:
+            return
+        drained = asyncio.get_running_loop().create_future()
+        self._drained.append(drained)
+        self._step_soon()
+        try:
+            await drained
+        finally:
+            self._drained.remove(drained)
 
     def close(self, failure: Failure) -> None:
-        for ticket in list(self._open):
-            self._answer(ticket, failure, None)
+        """Fail every ticket that is left, and all that come later."""
+        self._closed, self.overloaded = failure, True
+        self._max_queue = 0  # Sends every later ticket to `_admit`.
+        for ticket in self._ledger.tickets():
+            self._ledger.fail(ticket, failure)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_at = None, -inf
+        self._release_drains()
 
     def fail_waiting(self, failure: Failure) -> None:
-        while self._queue:
-            self._answer(self._queue.popleft(), failure, None)
+        running = self._running()
+        for ticket in self._ledger.tickets():
+            if ticket not in running:
+                self._ledger.fail(ticket, failure)
+        self._release_drains()
 
     def snapshot(self) -> Snapshot:
+        scheduler, cost = self._scheduler, self._scheduler.cost
+        running = len(self._running())
+        curve = {max(1, round(work / cost.row_work)): seconds for work, seconds in cost.curve.points()}
         return Snapshot(
-            queued=len(self._queue), queued_bytes=0, running=len(self._open) - len(self._queue),
-            workers=len(self._workers), cap=self.limits.max_batch_size, call_cost=0.0, row_cost=0.0,
-            curve=[], queue_delay=0.0, retries=0,
-        )  # fmt: skip
+            queued=len(self._ledger) - running,
+            queued_bytes=self._queue.nbytes,
+            running=running,
+            workers=len(scheduler.workers),
+            cap=scheduler.policy.cap(scheduler.cap.rows),
+            call_cost=cost.curve.per_call,
+            row_cost=cost.curve.per_unit * cost.row_work,
+            curve=list(curve.items()),
+            queue_delay=scheduler.queue_delay,
+            retries=scheduler.retries,
+        )
 
-    def _answer(self, ticket: Ticket, result: Any, timing: Any) -> None:
-        if ticket in self._open:
-            self._open.remove(ticket)
-            ticket.fail(result) if isinstance(result, Failure) else ticket.succeed(result, timing)
+    def _running(self) -> set[Ticket]:
+        calls = self._scheduler.calls.values()
+        return {request_of(t) for call in calls for t in call.tickets if t._place is not None}
 
-    def _dispatch(self) -> None:
-        self._soon = False
-        for worker in list(self._workers):
-            while worker not in self._calls and (self._again or self._queue):
-                batch = [t for t in (self._again.pop() if self._again else self._take()) if t in self._open]
-                if batch:
-                    call = self._calls[worker] = _Call(self, worker, batch)
-                    worker.run(call)
+    def _admit(self, ticket: Ticket) -> bool:
+        """The closer look. False if the ticket has been dealt with here."""
+        if self._idle and self._step_is_due and self._admission.no_room(ticket.nbytes):
+            self._step()  # A free worker makes room.
+        now = self._clock()
+        failure = self._closed or self._admission.judge(now, ticket)
+        if failure is not None:
+            self.overloaded = True
+        elif ticket.sequence is None:
+            return True
+        elif ticket.rows > self.limits.max_batch_size:
+            message = f"a request in a sequence may have {self.limits.max_batch_size} rows, not {ticket.rows}"
+            failure = Failure(Cause.BAD_INPUT, message)
+        else:
+            failure = self._scheduler.sequences.add(ticket, now)
+        if failure is None:
+            self._ledger.open(ticket)
+            self._step_soon()
+        else:
+            turn_away(ticket, failure)
+        return False
 
-    def _take(self) -> list[Ticket]:
-        queue = self._queue
-        batch = [queue.popleft()]
-        room = self.limits.max_batch_size - batch[0].rows
-        while queue and queue[0].key == batch[0].key and queue[0].rows <= room:
-            room -= queue[0].rows
-            batch.append(queue.popleft())
-        return batch
+    def _step_soon(self) -> None:
+        if not self._step_is_due and self._closed is None:
+            self._step_is_due = True
+            self._loop.call_soon(self._step_now)
+
+    def _step_now(self) -> None:
+        self._step_is_due = False
+        self._step()
+
+    def _step(self) -> None:
+        if self._stepping or self._closed is not None:  # A callback has led back here.
+            self._step_soon()
+            return
+        scheduler, now = self._scheduler, self._clock()
+        scheduler.hurry = bool(self._drained)
+        self._stepping = True
+        try:
+            wake = scheduler.step(now)
+        finally:
+            self._stepping = False
+        if wake < self._timer_at:
+            self._wake_at(wake)
+        # A worker that has just passed over waiting rows is not asked again at each arrival.
+        self._start_at_rows = inf if self._idle and self._queue.rows else scheduler.policy.start_at_rows
+        if self.overloaded and self._closed is None:
+            self.overloaded = now - self._admission.refused_at < SHEDDING_SECONDS
+        if self._drained:
+            self._release_drains()
+
+    def _release_drains(self) -> None:
+        if not self._ledger:
+            for drained in self._drained:
+                if not drained.done():
+                    drained.set_result(None)
+
+    def _wake_at(self, when: float) -> None:
+        """The timer only ever moves earlier. Firing for nothing is cheaper than moving it for each call."""
+        if when >= self._timer_at:
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        delay = min(max(when - self._clock(), 0.0), LONGEST_SLEEP)
+        self._timer_at = when
+        self._timer = self._loop.call_later(max(ceil(delay / TICK), 1) * TICK, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_at = None, inf
+        self._step()

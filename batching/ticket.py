@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -40,6 +40,13 @@ class Parts(Struct):
     results: list[Any]
 
 
+class Place(Protocol):
+    """Where an unanswered ticket is."""
+
+    def release(self, ticket: Ticket) -> None:
+        """The ticket has ended while it was here."""
+
+
 class Ticket(Struct, eq=False):
     """One request. Its owner subclasses it; exactly one of `succeed` and `fail` is called, once."""
 
@@ -53,6 +60,10 @@ class Ticket(Struct, eq=False):
     priority: int = 0  # 1 is the highest; 0 means that none was given.
     sequence: Hashable | None = None  # One sequence's tickets run in order, on one worker, once.
     ends_sequence: bool = False
+    # The batcher's own. Give a subclass's fields by keyword.
+    _place: Place | None = None  # None before it is accepted and once it has ended.
+    _strikes: int = 0  # Workers that died while running it alone.
+    _chunk_timeout: float | None = None  # Set once it has streamed.
 
     def succeed(self, result: Any, timing: Timing) -> None:
         raise NotImplementedError

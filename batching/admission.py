@@ -1,0 +1,99 @@
+"""Refuses, on arrival, a request that has no room or no chance."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from math import inf
+
+from .call import RunningCall
+from .cost import Cost
+from .limits import Limits
+from .ticket import Cause, Failure, Ticket
+from .waiting import Queue, level_of
+
+SHEDDING_SECONDS = 1.0  # How long a refusal marks the model as overloaded.
+
+TOO_LATE = Failure(Cause.REFUSED, "the model is too busy to answer before the deadline", retry_after=1.0)
+
+
+class Admission:
+    def __init__(self, limits: Limits, queue: Queue, cost: Cost) -> None:
+        # A request with more time than base + per_row * queued rows needs no closer look.
+        self.base = self.per_row = 0.0
+        self.refused_at = -inf
+        self._limits, self._queue, self._cost = limits, queue, cost
+        self._free_at: list[float] = []  # When each worker is expected to be free. Empty: refuse nothing.
+        self._rows = 1
+        self._call = 0.0
+        self._many_keys_at = -inf
+        self._full = Failure(
+            Cause.REFUSED, f"the queue is full: {limits.max_queue} requests are waiting", retry_after=1.0
+        )
+        self._heavy = Failure(
+            Cause.REFUSED,
+            f"the queue is full: it holds at most {limits.max_queue_bytes} bytes of requests",
+            retry_after=1.0,
+        )
+
+    def update(self, now: float, calls: Collection[RunningCall], idle: int, max_rows: int) -> None:
+        cost = self._cost
+        if len(self._queue.flows) > 1:
+            self._many_keys_at = now
+        if not cost.trusted or not (calls or idle):
+            self._free_at, self.base, self.per_row = [], 0.0, 0.0
+            return
+        self._free_at = sorted([-inf] * idle + [call.expected_end for call in calls])
+        # The best that the model is not known to be unable to do, since a refusal must be certain.
+        self._rows = max(1, int(min(max_rows, cost.ceiling() / cost.row_work)))
+        self._call = cost.of_rows(self._rows)
+        self.base = max(self._free_at[-1] - now, 0.0) + 3 * self._call
+        self.per_row = self._call / self._rows
+
+    def no_room(self, nbytes: int) -> Failure | None:
+        queue, limits = self._queue, self._limits
+        if queue.count >= limits.max_queue:
+            return self._full
+        if queue.count and queue.nbytes + nbytes > limits.max_queue_bytes:
+            return self._heavy
+        return None
+
+    def judge(self, now: float, ticket: Ticket) -> Failure | None:
+        failure = self.no_room(ticket.nbytes)
+        if failure is None and ticket.sequence is None:
+            flow, level = self._queue.flows.get(ticket.key), level_of(ticket.priority)
+            ahead = sum(lane.rows for lane in flow.lanes.values() if lane.level <= level) if flow else 0
+            failure = self._too_late(now, ticket.deadline, ahead)
+        if failure is not None:
+            self.refused_at = now
+        return failure
+
+    def prejudge(self, now: float, deadline: float, nbytes: int, priority: int) -> Failure | None:
+        """Without the key. Other keys' rows may not be ahead of this request, so they prove nothing."""
+        failure, queue = self.no_room(nbytes), self._queue
+        if failure is None and len(queue.flows) == 1 and now - self._many_keys_at > SHEDDING_SECONDS:
+            level = level_of(priority)
+            ahead = 0
+            for flow in queue.flows.values():
+                for lane in flow.lanes.values():
+                    if lane.level <= level:
+                        ahead += lane.rows
+            failure = self._too_late(now, deadline, ahead)
+        if failure is not None:
+            self.refused_at = now
+        return failure
+
+    def _too_late(self, now: float, deadline: float, ahead: int) -> Failure | None:
+        free_at = self._free_at
+        if not free_at:
+            return None
+        calls, mates = divmod(ahead, self._rows)
+        rounds, worker = divmod(calls, len(free_at))
+        if free_at[worker] == -inf and not rounds:
+            return None  # An idle worker refuses nothing.
+        start = max(free_at[worker], now) + rounds * self._call
+        if calls and now - self.refused_at < SHEDDING_SECONDS:
+            # Some must be refused anyway, so keep those that will fit a full call with time to spare.
+            own = self._call * (self._cost.curve.margin + 0.25 * min(rounds, 2))
+        else:
+            own = self._cost.of_rows(mates + 1)
+        return TOO_LATE if start + own > deadline else None

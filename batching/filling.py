@@ -1,0 +1,115 @@
+"""Turns a policy's order into a batch that fits its limits and its requests' deadlines."""
+
+from __future__ import annotations
+
+from math import inf
+
+from .cost import Cost, Size
+from .policy import Order
+from .ticket import Ticket
+from .waiting import Queue
+
+DELIVERY = 1e-3  # Seconds allowed for writing an answer.
+
+
+def size_of(tickets: list[Ticket]) -> Size:
+    rows = total = longest = 0
+    for ticket in tickets:
+        rows += ticket.rows
+        if length := ticket.length:
+            total += length * ticket.rows
+            if length > longest:
+                longest = length
+    rows = rows or 1
+    return rows, max(total, rows), rows * (longest or 1)
+
+
+def fill(order: Order, max_padded: float) -> list[Ticket]:
+    batch: list[Ticket] = []
+    padded = min(order.padded, max_padded)
+    rows = longest = 0
+    most = order.lead or order.requests
+    for lane in order.lanes:
+        if not lane.count:
+            continue
+        if padded == inf:
+            rows += lane.take(batch, order.rows - rows, most - len(batch))
+        else:
+            # Each length may lower the number of rows that fit, so look before taking.
+            count, fitting = 0, rows
+            for ticket in lane.tickets:
+                if ticket._place is not lane:
+                    continue
+                grown, length = fitting + ticket.rows, max(longest, ticket.length)
+                held = len(batch) + count
+                if held and (held >= most or grown > order.rows or grown * length > padded):
+                    break
+                count, fitting, longest = count + 1, grown, length
+            rows += lane.take(batch, fitting - rows, count)
+        most = order.requests
+    return batch
+
+
+def fill_in_time(
+    now: float, order: Order, queue: Queue, cost: Cost, max_padded: float
+) -> tuple[list[Ticket], list[Ticket]]:
+    """A batch whose requests outlive its call, and the requests that were passed over as too late for it.
+
+    Sizing a call for its most urgent request collapses under overload: the calls shrink, so the next
+    request is more urgent still. That is done only when the others can afford it.
+    """
+    batch = fill(order, max_padded)
+    end = now + _seconds(batch, cost)
+    urgent = [ticket for ticket in batch if ticket.deadline < end]
+    if not urgent:
+        return batch, []
+    patient = [ticket for ticket in batch if ticket.deadline >= end]
+    if patient:
+        rescued = _largest_in_time(now, urgent, order.rows, cost)
+        backlog = cost.of_rows(order.rows) * queue.rows / order.rows
+        if rescued and min(t.deadline for t in patient) > end + 2 * (end - now) + backlog:
+            queue.put_back(patient)
+            return rescued, _without(urgent, rescued)
+
+    wanted = len(batch)
+    while len(patient) < wanted and (more := fill(order, max_padded)):
+        for ticket in more:
+            (urgent if ticket.deadline < end else patient).append(ticket)
+    rows, padded = order.rows, min(order.padded, max_padded)
+    chosen = _prefix(patient[:wanted], rows, padded)
+    if len(patient) < wanted:
+        candidates = _prefix(sorted(patient + urgent, key=lambda t: -t.deadline)[:wanted], rows, padded)
+        # If nobody is expected to make it, try anyway: the worker is free, and the estimate may be stale.
+        chosen = _largest_in_time(now, candidates, rows, cost) or candidates
+    queue.put_back(_without(patient, chosen))
+    return chosen, _without(urgent, chosen)
+
+
+def _seconds(tickets: list[Ticket], cost: Cost) -> float:
+    return cost.curve.margin * cost.of_size(size_of(tickets)) + DELIVERY
+
+
+def _largest_in_time(now: float, tickets: list[Ticket], max_rows: int, cost: Cost) -> list[Ticket]:
+    ranked = sorted(tickets, key=lambda ticket: -ticket.deadline)
+    rows = total = longest = 0
+    for count, ticket in enumerate(ranked):
+        length = ticket.length or 1
+        rows, total, longest = rows + ticket.rows, total + ticket.rows * length, max(longest, length)
+        end = now + cost.curve.margin * cost.of_size((rows, total, rows * longest)) + DELIVERY
+        if end > ticket.deadline or (count and rows > max_rows):
+            return ranked[:count]
+    return ranked
+
+
+def _prefix(tickets: list[Ticket], max_rows: int, max_padded: float) -> list[Ticket]:
+    rows = longest = 0
+    for count, ticket in enumerate(tickets):
+        rows, longest = rows + ticket.rows, max(longest, ticket.length)
+        if count and (rows > max_rows or rows * longest > max_padded):
+            return tickets[:count]
+    return tickets
+
+
+def _without(tickets: list[Ticket], chosen: list[Ticket]) -> list[Ticket]:
+    taken = set(chosen)
+    return [ticket for ticket in tickets if ticket not in taken]

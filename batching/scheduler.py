@@ -1,0 +1,295 @@
+"""Gives free workers their calls and deals with how each call ends. Owns no loop and no timer."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any
+
+from .admission import TOO_LATE, Admission
+from .call import Kind, RunningCall
+from .cost import Cost
+from .filling import DELIVERY, fill, fill_in_time, size_of
+from .isolation import Isolation, RowCap
+from .ledger import Ledger, log
+from .limits import Limits
+from .pieces import Piece, Whole
+from .policy import Adaptive, FixedWindow, Policy, Pool
+from .sequences import LOST, Sequences
+from .ticket import Cause, Failure, Ticket, Timing
+from .waiting import Queue
+from .worker import Fault, Trouble, Worker
+
+FIRST_REST, LONGEST_REST = 0.005, 0.5  # For a worker that was unavailable, doubling.
+
+NOT_STARTED = Fault(Trouble.ERROR, Failure(Cause.MODEL, "the request could not be passed to the model"))
+
+MakePolicy = Callable[[Limits, Cost], Policy]
+
+
+def default_policy(limits: Limits, cost: Cost) -> Policy:
+    return Adaptive(limits, cost) if limits.max_wait is None else FixedWindow(limits.max_wait, cost)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        limits: Limits,
+        make_policy: MakePolicy,
+        clock: Callable[[], float],
+        advance: Callable[[], None],
+        on_call: Callable[[Timing], None] | None,
+    ) -> None:
+        """`advance` asks the driver to call `step`."""
+        self.limits, self.clock, self._advance, self._on_call = limits, clock, advance, on_call
+        self.queue, self.ledger, self.cost = Queue(), Ledger(), Cost()
+        self.policy = make_policy(limits, self.cost)
+        self.admission = Admission(limits, self.queue, self.cost)
+        self.isolation = Isolation(limits, self.queue)
+        self.sequences = Sequences(self.queue)
+        self.cap = RowCap(limits.max_batch_size)
+        self.workers: dict[Worker, float] = {}  # With the time that a restart takes.
+        self.idle: list[Worker] = []
+        self.calls: dict[Worker, RunningCall] = {}
+        self.trials: deque[tuple[Worker | None, list[Ticket]]] = deque()  # Warm-up calls, and for whom.
+        self.hurry = False
+        self.retries = 0
+        self.queue_delay = 0.0
+        self._max_padded = limits.max_padded_size or inf
+        self._running = 0
+        self._rests: dict[Worker, tuple[float, float]] = {}  # Until when, and for how long.
+        self._last_kind: dict[Worker, Kind] = {}
+        self._cutting = False
+        self._wake = inf
+
+    def add_worker(self, worker: Worker, restart_seconds: float) -> None:
+        if worker not in self.workers and worker not in self.calls:
+            self.idle.append(worker)
+        self.workers[worker] = restart_seconds
+
+    def remove_worker(self, worker: Worker) -> None:
+        if self.workers.pop(worker, None) is None:
+            return
+        if worker in self.idle:
+            self.idle.remove(worker)
+        self._rests.pop(worker, None)
+        self._last_kind.pop(worker, None)
+        for ticket in self.sequences.lose(worker):
+            self.ledger.fail(ticket, LOST)
+
+    def step(self, now: float) -> float:
+        """Do all that is due. Returns when to step again, if nothing happens first."""
+        if now >= self.ledger.due:
+            self.ledger.expire(now)
+        timeout = self.limits.call_timeout
+        for call in [call for call in self.calls.values() if now >= call.heard_at + timeout]:
+            self._take_back(call)
+        self._wake = inf
+        while self.idle and self.queue.count and self._start_one(now):
+            pass
+        self.admission.update(now, self.calls.values(), len(self.idle), self.cap.rows)
+        wake = min(self._wake, self.ledger.due)
+        for call in self.calls.values():
+            wake = min(wake, call.heard_at + timeout)
+        return wake
+
+    def finished(self, call: RunningCall, results: Sequence[Any], rows: int | None) -> None:
+        timing = self._end(call, rows)
+        now, tickets = timing.ended, call.tickets
+        self._rests.pop(call.worker, None)
+        self.cap.fitted(now, timing.rows)
+        self.cost.streams |= call.streamed
+        if self.isolation.groups and any(type(result) is not Failure for result in results):
+            self.isolation.succeeded()
+        if call.kind is Kind.SEQUENCE:
+            self.sequences.ran(tickets)
+        elif call.kind is Kind.FRESH:
+            callers = sum(type(t) is not Piece for t in tickets) if self._cutting else len(tickets)
+            self.policy.call_ended(now, self.queue, self._pool(), call.key, callers)
+        if self.queue.count:
+            self._advance()  # The model works on the next batch while this one is answered.
+        answering_from = self.clock()
+        if self.ledger.answer(tickets, results, timing):
+            self.isolation.succeeded()
+            if call.kind is not Kind.WARM_UP and not call.streamed and timing.rows == call.size[0]:
+                self.policy.learn(call.size, now - call.started, self.clock() - answering_from)
+        self._report(call, timing)
+
+    def failed(self, call: RunningCall, fault: Fault, *, stuck: bool = False) -> None:
+        timing = self._end(call, None)
+        now, tickets, rerun = timing.ended, call.tickets, call.kind is Kind.RERUN
+        if fault.trouble is Trouble.UNAVAILABLE:
+            self._postpone(now, call)
+            self._advance()
+            return
+        if fault.trouble is Trouble.TOO_LARGE:
+            self.cap.too_large(now, timing.rows, rerun=rerun)
+        if call.kind is Kind.SEQUENCE:
+            self.sequences.ran(tickets)
+        if call.kind is Kind.WARM_UP:
+            verdicts = [(ticket, fault.failure) for ticket in tickets]
+        else:
+            seconds = now - call.started
+            verdicts = self.isolation.failed(
+                now,
+                tickets,
+                fault,
+                rerun=rerun,
+                stuck=stuck,
+                lost_seconds=call.restart_seconds + seconds,
+                call_seconds=self.cost.of_rows(1),
+            )
+        for ticket, failure in verdicts:
+            self.ledger.fail(ticket, failure)
+        self._report(call, timing)
+
+    def _pool(self) -> Pool:
+        return Pool(len(self.workers), self._running, self.cap.rows, self.hurry)
+
+    def _start_one(self, now: float) -> bool:
+        """False if no free worker has anything to do now."""
+        for worker in reversed(self.idle):  # The last one used has the warmest caches.
+            if self._rests and (until := self._rests.get(worker, (now,))[0]) > now:
+                self._wake = min(self._wake, until)
+            elif (
+                (self.queue.held and self._start_held(now, worker, after_fresh=False))
+                or (self.queue.flows and self._start_fresh(now, worker))
+                or (self.queue.held and self._start_held(now, worker, after_fresh=True))
+            ):
+                return True
+        return False
+
+    def _start_held(self, now: float, worker: Worker, *, after_fresh: bool) -> bool:
+        for trial in self.trials:
+            if trial[0] is worker or trial[0] not in self.workers:
+                self.trials.remove(trial)
+                return self._start(now, worker, self.queue.resume(trial[1]), Kind.WARM_UP)
+        # Sequences take turns with other work.
+        if self.sequences.ready and (after_fresh or self._last_kind.get(worker) is not Kind.SEQUENCE):
+            free = [other for other in self.idle if self._rests.get(other, (now,))[0] <= now]
+            if batch := self.sequences.take(worker, free, self.cap.rows, self._max_padded):
+                return self._start(now, worker, batch, Kind.SEQUENCE)
+        if batch := self.isolation.next_group():
+            count, rows = 1, batch[0].rows
+            while count < len(batch) and (rows := rows + batch[count].rows) <= self.cap.rows:
+                count += 1
+            self.isolation.again([batch[count:]])
+            return self._start(now, worker, batch[:count], Kind.RERUN)
+        return False
+
+    def _start_fresh(self, now: float, worker: Worker) -> bool:
+        queue, cost = self.queue, self.cost
+        order = self.policy.decide(now, queue, self._pool())
+        if isinstance(order, float):
+            self._wake = min(self._wake, order)
+            return False
+        queue.end_turn(order.flow, order.level)
+        late: list[Ticket] = []
+        if cost.trusted and self.ledger.due < now + 4 * cost.of_rows(order.rows) + DELIVERY:
+            batch, late = fill_in_time(now, order, queue, cost, self._max_padded)
+        else:
+            batch = fill(order, self._max_padded)
+        self.queue_delay += 0.2 * (now - batch[0].arrival - self.queue_delay)
+        # Another worker may still be in time for some of those that this call passed over.
+        others = [call.expected_end for call in self.calls.values()] if late else []
+        free_at = now if len(self.idle) > 1 else max(min(others, default=inf), now)
+        hopeless = [ticket for ticket in late if ticket.deadline < free_at + cost.of_rows(ticket.rows)]
+        if len(hopeless) < len(late):
+            queue.put_back([t for t in late if t.deadline >= free_at + cost.of_rows(t.rows)])
+        self._start(now, worker, batch, Kind.FRESH)
+        for ticket in hopeless:
+            self.admission.refused_at = now
+            self.ledger.fail(ticket, TOO_LATE)
+        return True
+
+    def _start(self, now: float, worker: Worker, batch: list[Ticket], kind: Kind) -> bool:
+        if kind is Kind.FRESH or kind is Kind.RERUN:
+            batch = self._cut_to_fit(batch)
+        if not batch:
+            return True
+        call = RunningCall(self, worker, batch, kind, size_of(batch), now)
+        call.expected_end += self.cost.of_size(call.size)
+        call.restart_seconds = self.workers[worker]
+        self.idle.remove(worker)
+        self.calls[worker] = call
+        self._last_kind[worker] = kind
+        self._running += len(batch)
+        self.retries += kind is Kind.RERUN
+        try:
+            worker.run(call)
+        except Exception:
+            log.exception("could not start a call")
+            call.fail(NOT_STARTED)
+        return True
+
+    def _cut_to_fit(self, batch: list[Ticket]) -> list[Ticket]:
+        """Cut a request that is too large for any call, and queue the next piece of each that starts."""
+        if self._cutting:
+            for ticket in batch:
+                self._queue_next_piece(ticket)
+            batch = [ticket for ticket in batch if ticket._place is not None]
+        if len(batch) != 1 or batch[0].rows <= (rows := self._piece_rows(batch[0])):
+            return batch
+        self._cutting = True
+        if (piece := Whole(batch[0], self.ledger).cut(rows)) is None:
+            return []
+        self._queue_next_piece(piece)
+        return [] if piece._place is None else [piece]
+
+    def _queue_next_piece(self, ticket: Ticket) -> None:
+        if type(ticket) is Piece and ticket.whole.newest is ticket:
+            following = ticket.whole.cut(self._piece_rows(ticket))
+            if following is not None:
+                self.queue.add(following)
+
+    def _piece_rows(self, ticket: Ticket) -> int:
+        return max(1, int(min(self.cap.rows, self._max_padded / (ticket.length or 1))))
+
+    def _end(self, call: RunningCall, rows: int | None) -> Timing:
+        del self.calls[call.worker]
+        self._running -= len(call.tickets)
+        if call.worker in self.workers:
+            self.idle.append(call.worker)
+        return Timing(call.size[0] if rows is None else rows, call.started, self.clock())
+
+    def _report(self, call: RunningCall, timing: Timing) -> None:
+        if self._on_call is not None and call.kind is not Kind.WARM_UP:
+            try:
+                self._on_call(timing)
+            except Exception:
+                log.exception("could not record a call")
+        self._advance()
+
+    def _take_back(self, call: RunningCall) -> None:
+        if call.over:
+            return
+        call.over = True
+        self.remove_worker(call.worker)
+        message = f"the model did not answer within {self.limits.call_timeout * 1000:.0f} ms"
+        self.failed(call, Fault(Trouble.DIED, Failure(Cause.MODEL, message)), stuck=True)
+        try:
+            call.worker.abort()
+        except Exception:
+            log.exception("could not stop a stuck worker")
+
+    def _postpone(self, now: float, call: RunningCall) -> None:
+        if call.worker in self.workers:
+            rest = min(2 * self._rests.get(call.worker, (now, FIRST_REST / 2))[1], LONGEST_REST)
+            self._rests[call.worker] = (now + rest, rest)
+        live = [ticket for ticket in call.tickets if ticket._place is not None]
+        if call.kind is Kind.FRESH:
+            self.queue.put_back(live)
+        elif call.kind is Kind.RERUN:
+            self.retries -= 1
+            self.isolation.again([live])
+        elif call.kind is Kind.WARM_UP:
+            self.add_trial(call.worker, live)
+        else:
+            for ticket in [ticket for ticket in live if not self.sequences.put_back(ticket)]:
+                self.ledger.fail(ticket, LOST)
+
+    def add_trial(self, worker: Worker | None, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            self.queue.hold(ticket)
+        self.trials.append((worker, tickets))

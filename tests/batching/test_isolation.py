@@ -1,0 +1,193 @@
+import random
+
+import pytest
+
+from carpool.batching.ticket import Cause, Failure
+from carpool.batching.worker import Trouble
+from tests.batching.rig import Rig, fault
+
+
+def quick(rows):
+    return 0.001
+
+
+def failing_on(bad, trouble):
+    return lambda rows: trouble if any(row in bad for row in rows) else None
+
+
+def assert_only_these_fail(requests, bad):
+    for row, request in enumerate(requests):
+        if row in bad:
+            assert isinstance(request.answer, Failure)
+            assert request.answer.detail in ([row], None)
+        else:
+            assert request.answer == [row]
+
+
+@pytest.mark.parametrize("trouble", [Trouble.ERROR, Trouble.DIED, Trouble.TOO_LARGE, "hang"])
+@pytest.mark.parametrize("bad", [{0}, {63}, {3, 4, 40}])
+def test_only_the_culprits_fail(trouble, bad):
+    rig = Rig(quick, failing_on(bad, trouble), call_timeout=1.0)
+    requests = rig.send_each(range(64))
+    rig.run(30)
+    assert_only_these_fail(requests, bad)
+    assert all(requests[row].cause is Cause.MODEL for row in bad)
+    assert rig.batcher.snapshot().retries > 0
+    assert len(rig.timings) == len(rig.batches)
+
+
+@pytest.mark.parametrize("trouble", [Trouble.ERROR, Trouble.DIED])
+@pytest.mark.parametrize("share", [0.01, 0.05])
+def test_scattered_bad_requests_are_always_isolated(trouble, share):
+    chance = random.Random(1)
+    bad = {row for row in range(256 * 12) if chance.random() < share}
+    rig = Rig(quick, failing_on(bad, trouble), max_wait=0.0, restart=0.01)
+    requests = rig.send_each(range(256 * 12))
+    rig.run(30)
+    assert_only_these_fail(requests, bad)
+    assert all(requests[row].answer.detail == [row] for row in bad)
+
+
+def test_a_run_of_bad_requests_does_not_condemn_the_good_ones_behind_it():
+    bad = set(range(128))
+    rig = Rig(quick, failing_on(bad, Trouble.ERROR), max_wait=0.0)
+    requests = rig.send_each(range(256))
+    rig.run(30)
+    assert_only_these_fail(requests, bad)
+
+
+def test_a_batch_of_nothing_but_bad_input_gets_an_error_each():
+    rig = Rig(quick, lambda rows: Trouble.ERROR, max_wait=0.0)
+    rig.error_cause = Cause.BAD_INPUT
+    requests = rig.send_each(range(256))
+    rig.run(30)
+    assert [request.answer.detail for request in requests] == [[row] for row in range(256)]
+
+
+@pytest.mark.parametrize(("trouble", "most"), [(Trouble.ERROR, 44), (Trouble.DIED, 12)])
+def test_a_model_that_fails_on_everything_costs_few_extra_calls_and_recovers(trouble, most):
+    rig = Rig(quick, lambda rows: trouble, max_wait=0.0)
+    requests = rig.send_each(range(2560))
+    rig.run(20)
+    assert {request.cause for request in requests} == {Cause.MODEL}
+    assert rig.batcher.snapshot().retries <= most + 2 * 9
+    rig.trouble = failing_on({7}, trouble)
+    requests = rig.send_each(range(64))
+    rig.run(5)
+    assert_only_these_fail(requests, {7})
+
+
+@pytest.mark.parametrize("trouble", [Trouble.ERROR, Trouble.DIED, Trouble.TOO_LARGE, "hang"])
+def test_without_isolation_no_row_runs_twice_and_no_text_leaks(trouble):
+    rig = Rig(quick, failing_on({2, 9}, trouble), isolate=False, call_timeout=1.0)
+    requests = rig.send_each(range(4))
+    rig.run(5)
+    lone = rig.send(9, 10)
+    rig.run(5)
+    assert rig.batches == [[0, 1, 2, 3], [9, 10]]
+    for request in requests:
+        assert (request.cause, request.answer.detail) == (Cause.MODEL, None)
+        assert "failed on [" not in request.answer.message
+    assert lone.cause is Cause.MODEL
+
+
+def test_a_neighbours_text_is_withheld_even_if_the_neighbour_has_left():
+    rig = Rig(isolate=False)
+    gone, stays = rig.send_each(["card 4111", "b"])
+    rig.run()
+    rig.batcher.cancel(gone)
+    rig.worker.fail(fault(Trouble.ERROR, ["card 4111"]))
+    assert "4111" not in repr(stays.answer)
+
+
+def test_results_of_the_wrong_length_are_never_handed_out():
+    rig = Rig()
+    first, second = rig.send_each("ab")
+    rig.run()
+    rig.worker.finish([["b"]])
+    rig.worker.finish([])
+    rig.worker.finish()
+    assert "0 results for 1" in first.answer.message
+    assert second.answer == ["b"]
+
+
+def test_a_failure_among_the_results_fails_its_request_alone():
+    rig, bad = Rig(), Failure(Cause.BAD_INPUT, "no")
+    first, second = rig.send_each("ab")
+    rig.run()
+    call = rig.worker.call
+    call.finish([bad, ["b"]], rows=1)
+    call.fail(fault(Trouble.ERROR, "a late report"))
+    assert (first.answer, second.answer, [t.rows for t in rig.timings]) == (bad, ["b"], [1])
+
+
+@pytest.mark.parametrize(("restart", "strikes"), [(0.1, 3), (5.0, 2)])
+def test_a_lone_request_outlives_a_worker_killed_by_others(restart, strikes):
+    deaths = iter([Trouble.DIED] * (2 * strikes - 1))
+    rig = Rig(quick, lambda rows: next(deaths, None), restart=restart)
+    culprit = rig.send("culprit")
+    rig.run(20)
+    innocent = rig.send("innocent")
+    rig.run(20)
+    assert culprit.answer.detail == ["culprit"]
+    assert (innocent.answer, rig.restarts) == (["innocent"], 2 * strikes - 1)
+
+
+def test_when_a_hang_is_dear_suspects_run_singly():
+    rig = Rig(quick, failing_on({9}, "hang"), call_timeout=1.0)
+    stuck = rig.worker
+    requests = rig.send_each(range(32))
+    rig.run(30)
+    assert stuck.aborted
+    assert rig.restarts == 2
+    assert "1000 ms" in requests[9].answer.message
+
+
+def test_running_out_of_memory_lowers_the_cap_which_recovers_slowly():
+    rig = Rig(quick, lambda rows: Trouble.TOO_LARGE if len(rows) > 8 else None, max_wait=0.0)
+    large, requests = rig.send(*range(100)), rig.send_each(range(50))
+    rig.run(1)
+    assert large.answer == list(range(100))
+    assert_only_these_fail(requests, set())
+    lowered = rig.batcher.snapshot().cap
+    assert 4 <= lowered <= 8
+    rig.batches.clear()
+    rig.send_each(range(1000))
+    rig.run(100)
+    assert max(rig.sizes) == lowered
+    rig.trouble = lambda rows: None
+    rig.send_each(range(1000))
+    rig.run(1)
+    assert lowered < rig.batcher.snapshot().cap < 32
+
+
+def test_one_huge_row_does_not_lower_the_cap_for_others():
+    rig = Rig(quick, failing_on({5}, Trouble.TOO_LARGE), max_wait=0.0)
+    rig.send_each(range(16))
+    rig.run(1)
+    assert rig.batcher.snapshot().cap == 256
+
+
+def test_an_unavailable_worker_blames_nobody_and_is_not_hammered():
+    rig = Rig(quick, lambda rows: Trouble.UNAVAILABLE if rig.loop.now < 3 else None, isolate=False)
+    requests = rig.send_each(range(4))
+    rig.run(5)
+    assert_only_these_fail(requests, set())
+    assert len(rig.batches) < 20
+    assert rig.batcher.snapshot().retries == 0
+
+
+def test_a_bad_row_fails_its_whole_request_once():
+    rig = Rig(quick, failing_on({5}, Trouble.ERROR), max_batch_size=4)
+    large, small = rig.send(*range(20)), rig.send("small")
+    rig.run(1)
+    assert (large.cause, small.answer) == (Cause.MODEL, ["small"])
+    assert [16, 17, 18, 19] not in rig.batches
+
+
+def test_a_worker_that_raises_from_run_fails_the_request():
+    rig = Rig()
+    rig.worker.run = lambda call: 1 / 0
+    request = rig.send("a")
+    rig.run()
+    assert request.cause is Cause.MODEL

@@ -1,0 +1,181 @@
+import random
+from statistics import mean, median
+
+import pytest
+
+from carpool.batching.ticket import Cause
+from tests.batching.rig import Rig
+
+
+def line(per_call, per_row):
+    return lambda rows: per_call + per_row * len(rows)
+
+
+def poisson(rig, rate, seconds, **fields):
+    chance, requests, end = random.Random(0), [], rig.loop.now + seconds
+    while rig.loop.now < end:
+        requests.append(rig.send(0, **fields))
+        rig.run(chance.expovariate(rate))
+    rig.run(40)
+    return requests
+
+
+def mixed_texts(cost):
+    rig, chance = Rig(cost), random.Random(0)
+
+    def text():
+        return chance.randint(400, 500) if chance.random() < 0.2 else chance.randint(20, 30)
+
+    return rig, rig.clients(128, row=text, length=lambda row: row)
+
+
+def test_the_cost_is_learned_despite_a_slow_first_call():
+    delays = iter([3.0])
+    rig = Rig(lambda rows: next(delays, 0.01 + 1e-4 * len(rows)))
+    rig.learn()
+    snapshot = rig.batcher.snapshot()
+    assert snapshot.call_cost == pytest.approx(0.01, rel=0.02)
+    assert snapshot.row_cost == pytest.approx(1e-4, rel=0.02)
+    assert dict(snapshot.curve)[64] == pytest.approx(0.0164)
+    assert snapshot.cap == 256
+
+
+def test_a_change_of_speed_is_followed():
+    rig = Rig(line(0.01, 1e-4))
+    rig.learn()
+    rig.seconds = line(0.03, 3e-4)
+    rig.clients(8)
+    rig.run(1)
+    assert rig.batcher.snapshot().call_cost == pytest.approx(0.03, rel=0.1)
+
+
+def test_batches_stop_growing_at_a_knee():
+    rig = Rig(lambda rows: 0.004 + 1e-4 * len(rows) + 1e-5 * max(0, len(rows) - 24) ** 2)
+    rig.clients(256)
+    rig.run(3)
+    assert 22 <= median(rig.sizes[-50:]) <= 42
+
+
+def test_a_model_that_gains_nothing_from_batches_gets_small_ones():
+    rig = Rig(line(0, 0.01))
+    rig.learn()
+    assert rig.batcher.snapshot().cap <= 2
+
+
+def test_a_lone_client_never_waits():
+    rig = Rig(line(0.02, 1e-4))
+    done = rig.clients(1)
+    rig.run(3)
+    assert len(done) > 100
+    assert all(request.timing.started == request.arrival for request in done)
+
+
+def test_closed_loop_clients_do_not_fall_into_half_batches():
+    rig = Rig(line(0.02, 1e-4))
+    rig.clients(8)
+    rig.run(2)
+    assert set(rig.sizes[-40:]) == {8}
+
+
+def test_nobody_waits_for_callers_that_do_not_come_back():
+    rig = Rig(line(0.02, 1e-4))
+    rig.learn()
+    requests = poisson(rig, 10, 10)
+    ends = {timing.ended for timing in rig.timings}
+    assert all(r.timing.started == r.arrival or r.timing.started in ends for r in requests)
+
+
+def test_a_busy_front_is_kept_busy_with_two_groups():
+    rig = Rig(line(6e-5, 1e-6))
+
+    def again(_):
+        rig.loop.now += 6e-6
+        rig.loop.call_later(1e-4, read)
+
+    def read():
+        rig.loop.now += 6e-6
+        rig.send(0, then=again)
+
+    for _ in range(256):
+        read()
+    rig.run(0.2)
+    assert max(rig.sizes[-40:]) < 256
+    assert sum(rig.sizes) * 12e-6 > 0.95 * 0.2
+
+
+def test_target_latency_shortens_calls_and_refuses_nothing():
+    rig = Rig(line(0.005, 1e-3), target_latency=0.04)
+    rig.learn()
+    requests = rig.send_each(range(500))
+    rig.run(5)
+    assert median(rig.sizes) == 15
+    assert {request.cause for request in requests} == {None}
+
+
+@pytest.mark.parametrize("overload", [2, 5])
+def test_overload_keeps_capacity_and_refuses_the_rest_at_once(overload):
+    rig, capacity = Rig(line(0.02, 1e-3), max_batch_size=32), 32 / 0.052
+    rig.learn()
+    requests = poisson(rig, overload * capacity, 3, timeout=0.25)
+    refused = [request for request in requests if request.cause is Cause.REFUSED]
+    assert sum(request.cause is None for request in requests) >= 0.97 * 3 * capacity
+    assert not [request for request in requests if request.cause is Cause.EXPIRED]
+    assert mean(request.ended == request.arrival for request in refused) > 0.95
+
+
+def test_patient_callers_are_all_served():
+    rig = Rig(line(0.02, 1e-3), max_batch_size=32)
+    rig.learn()
+    assert {request.cause for request in poisson(rig, 3000, 2)} == {None}
+
+
+def test_an_idle_server_tries_what_looks_hopeless():
+    rig = Rig(line(0.5, 0))
+    rig.learn()
+    rig.seconds = line(0.001, 0)
+    requests = rig.send_each("abc", timeout=0.05)
+    rig.run(1)
+    assert {request.cause for request in requests} == {None}
+
+
+def test_an_urgent_request_gets_a_short_call_if_the_others_can_wait():
+    rig = Rig(line(0.01, 1e-3))
+    rig.learn()
+    requests = [rig.send("urgent", timeout=0.03), *rig.send_each(range(100))]
+    rig.run(1)
+    assert {request.cause for request in requests} == {None}
+
+
+def test_a_backlog_does_not_refuse_a_higher_priority_or_another_key():
+    rig = Rig(line(0.02, 1e-3), max_batch_size=32)
+    rig.learn()
+    rig.send_each(range(1000))
+    rig.run()
+    now = rig.loop.now
+    assert rig.batcher.refusal(now, now + 0.25, 0) is not None
+    assert rig.batcher.refusal(now, now + 0.25, 0, priority=1) is None
+    requests = [rig.send(0, timeout=0.25, **fields) for fields in ({}, {"priority": 1}, {"key": "other"})]
+    rig.run(5)
+    assert [request.cause for request in requests] == [Cause.REFUSED, None, None]
+
+
+def test_a_model_that_pads_gets_similar_lengths():
+    rig, done = mixed_texts(lambda rows: 0.003 + 1e-5 * len(rows) * max(rows))
+    rig.run(15)
+    recent = rig.batches[-100:]
+    assert sum(len(rows) * max(rows) for rows in recent) < 1.25 * sum(map(sum, recent))
+    assert max(request.ended - request.arrival for request in done[-1000:]) < 1
+
+
+@pytest.mark.parametrize("cost", [line(0.01, 1e-4), lambda rows: 0.01 + 1e-6 * sum(rows)])
+def test_length_does_not_shrink_the_batches_of_a_model_that_does_not_pad(cost):
+    rig, _ = mixed_texts(cost)
+    rig.run(3)
+    assert median(rig.sizes[-30:]) == 128
+
+
+def test_several_workers_share_a_burst():
+    rig = Rig(line(0.01, 1e-3), workers=4)
+    rig.send_each(range(32))
+    rig.run()
+    assert rig.sizes == [8, 8, 8, 8]
