@@ -12,11 +12,12 @@ import numpy as np
 from ..contract import InputLimits
 from ..errors import BadInput, MissingExtra, NotAcceptable
 from ..media_types import ARROW_FILE, ARROW_STREAM
-from .arrow_sizes import ipc_inflated_bytes, parquet_chunk_size
+from .arrow_sizes import ipc_inflated_bytes, parquet_pages
 from .layout import STEP, check_growth, check_size, shown
 from .names import places
 from .orients import Table
-from .times import Instants, known_zone
+from .times import Instants
+from .zones import known_zone
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,18 +74,32 @@ def _read_parquet(pa: Any, body: bytes, limits: InputLimits) -> Any:
     metadata = pa.parquet.read_metadata(pa.BufferReader(body))
     check_size(metadata.num_rows, metadata.num_columns, limits)
     leaves = [metadata.schema.column(place) for place in range(metadata.num_columns)]
-    nbytes = cells = 0
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for place, leaf in enumerate(leaves):
-            inflated, values = parquet_chunk_size(body, group.column(place))
-            nbytes += max(inflated, values * max(leaf.length, 8))
-            cells += values
-            check_size(cells, 1, limits)
-            check_growth(nbytes, limits)
+    nbytes = cells = largest = 0
+    delta_columns = set()
+    for page in parquet_pages(body):
+        nbytes += max(page.nbytes, page.values * max(leaves[page.column].length, 8))
+        cells, largest = cells + page.values, max(largest, page.nbytes)
+        check_size(cells, 1, limits)
+        check_growth(nbytes, limits)
+        if page.is_delta:
+            delta_columns.add(page.column)
     # As a dictionary, a long text that a million rows repeat is held once.
-    texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
+    texts = [
+        leaf.path
+        for place, leaf in enumerate(leaves)
+        if leaf.physical_type == "BYTE_ARRAY" and place not in delta_columns
+    ]
     file = pa.parquet.ParquetFile(pa.BufferReader(body), metadata=metadata, read_dictionary=texts)
-    return file.read(use_threads=False)
+    if not delta_columns:
+        return file.read(use_threads=False)
+    # Each such text can repeat the one before it, and be as long as its page: so read a few at a time.
+    batches, nbytes = [], 0
+    rows = min(STEP, 1 + limits.max_inflated_bytes // (1 + largest * len(delta_columns)))
+    for batch in file.iter_batches(rows, use_threads=False):
+        batches.append(batch)
+        nbytes += sum(_size(pa, array) for array in batch.columns)
+        check_growth(nbytes, limits)
+    return pa.Table.from_batches(batches, file.schema_arrow)
 
 
 def _size(pa: Any, array: Any) -> int:

@@ -7,9 +7,10 @@ LookupError or struct.error.
 from __future__ import annotations
 
 import struct
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-_DICTIONARY_PAGE = 2
+_DELTA_TEXT = (6, 7)
 
 
 def ipc_inflated_bytes(message: Any) -> int:
@@ -45,29 +46,45 @@ def _follow(buffer: memoryview, table: int, field: int) -> int:
     return offset and table + offset + _number(buffer, "<I", table + offset)
 
 
-def parquet_chunk_size(body: bytes, chunk: Any) -> tuple[int, int]:
-    """The bytes and values of one column chunk, by its page headers (parquet.thrift): the footer may lie."""
-    start = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-        start = chunk.dictionary_page_offset
-    reader = _Thrift(body, start)
-    nbytes = values = 0
-    while values < chunk.num_values:
-        page = reader.struct()
-        kind, inflated, stored = page[1], page[2], page[3]
-        details = page.get(5) or page.get(8) or {1: 0}
-        if not isinstance(details, dict) or not all(
-            type(n) is int and n >= 0 for n in (inflated, stored, details[1])
-        ):
-            raise ValueError("a page header is damaged")
-        nbytes += inflated
-        values += 0 if kind == _DICTIONARY_PAGE else details[1]
-        reader.position += stored
-    return nbytes, values
+class Page(NamedTuple):
+    column: int
+    nbytes: int  # Once inflated.
+    values: int
+    is_delta: bool  # Text in an encoding that pyarrow cannot read as a dictionary.
+
+
+def parquet_pages(body: bytes) -> Iterator[Page]:
+    """Every data and dictionary page, by its own header (parquet.thrift): the footer's sizes may be false.
+
+    The footer is read here too, because pyarrow's `RowGroupMetaData.column` aborts the whole process
+    on some damaged ones.
+    """
+    footer = _Thrift(body, len(body) - 8 - int.from_bytes(body[-8:-4], "little")).struct()
+    read = 0
+    try:
+        for group in footer[4]:
+            for column, chunk in enumerate(group[1]):
+                remaining, start, dictionary = chunk[3][5], chunk[3][9], chunk[3].get(11, 0)
+                reader = _Thrift(body, dictionary if 0 < dictionary < start else start)
+                while remaining > 0:
+                    before = reader.position
+                    page = reader.struct()
+                    kind, inflated, stored = page[1], page[2], page[3]
+                    details, encoding = (
+                        (page[5], 2) if kind == 0 else (page[8], 4) if kind == 3 else ({1: 0}, 2)
+                    )
+                    reader.position += stored
+                    read += reader.position - before
+                    if min(inflated, stored, details[1]) < 0 or read > len(body):
+                        raise ValueError("a page header is damaged")
+                    remaining -= details[1]
+                    yield Page(column, inflated, details[1], details.get(encoding) in _DELTA_TEXT)
+    except (TypeError, AttributeError):
+        raise ValueError("the footer or a page header is damaged") from None
 
 
 class _Thrift:
-    """Reads structs in Thrift's compact protocol, as far as page headers use it."""
+    """Reads structs in Thrift's compact protocol, as far as Parquet uses it. Only integers are kept."""
 
     def __init__(self, body: bytes, position: int) -> None:
         if position < 0:
@@ -79,17 +96,25 @@ class _Thrift:
         number = 0
         while mark := self._byte():
             number = number + (mark >> 4) if mark >> 4 else self._signed()
-            kind = mark & 15
-            if kind in (4, 5, 6):
-                fields[number] = self._signed()
-            elif kind == 8:
-                length = self._unsigned()
-                self.position += length
-            elif kind == 12 and depth < 4:
-                fields[number] = self.struct(depth + 1)
-            elif kind not in (1, 2):  # Booleans are held in the mark.
-                raise ValueError("a page header is damaged")
+            if mark & 15 > 2:  # A boolean field is held in its mark.
+                fields[number] = self._value(mark & 15, depth + 1)
         return fields
+
+    def _value(self, kind: int, depth: int) -> Any:
+        if kind in (4, 5, 6):
+            return self._signed()
+        if kind in (1, 2, 3, 7, 8):  # A boolean in a list, a byte, a double, a string.
+            length = self._unsigned() if kind == 8 else 8 if kind == 7 else 1
+            self.position += length
+            return None
+        if kind == 9 and depth < 16:
+            mark = self._byte()
+            count = mark >> 4 if mark >> 4 < 15 else self._unsigned()
+            if count <= len(self._body) - self.position:
+                return [self._value(mark & 15, depth + 1) for _ in range(count)]
+        if kind == 12 and depth < 16:
+            return self.struct(depth)
+        raise ValueError("the footer or a page header is damaged")
 
     def _byte(self) -> int:
         self.position += 1

@@ -49,36 +49,27 @@ def read_bulk(
         if (header.names is None or header.names[place])
         and (guess := _guess([row[place] for row in sample], types.get(place), header, mark))
     }
-    for _ in range(2):
-        columns = _parse(body, start, separator, mark, width, guesses, limits)
-        if columns is None:
-            return None
-        unfit = [
-            place for place, guess in guesses.items() if not _fits(columns[place], guess, types.get(place))
-        ]
-        if not unfit:
-            break
-        for place in unfit:
-            del guesses[place]
-    else:
+    columns = _parse(body, start, separator, mark, width, guesses, limits)
+    if columns is None:
         return None
-    texts = [column for column in columns if type(column) is list]
-    hidden = (
-        sum("".join(piece).count(separator) for column in texts for piece in steps(column))
-        if has_quotes
-        else 0
-    )
-    if _count(codes, ord(separator)) - hidden != len(columns[0]) * (width - 1):
+    if unfit := [
+        place for place, guess in guesses.items() if not _fits(columns[place], guess, types.get(place))
+    ]:
+        guesses = {place: guess for place, guess in guesses.items() if place not in unfit}
+        if (columns := _parse(body, start, separator, mark, width, guesses, limits)) is None:
+            return None
+    # What the file holds and its text columns do not lies between cells, or in the columns of numbers.
+    texts = [(column, _text_codes(column)) for column in columns if type(column) is list]
+    quoted = sum(_count(text, ord(separator)) for _, text in texts)
+    if _count(codes, ord(separator)) - quoted != len(columns[0]) * (width - 1):
         return None
     if any(place in types and types[place] is None for place in guesses):
         signs = body.find(b"+", start) >= 0
         found = _count_codes(codes, mark, signs)
-        if found and found != sum(
-            _codes_in(piece, mark, signs) for column in texts for piece in steps(column)
-        ):
+        if found and found != sum(_count_codes(text, mark, signs) for _, text in texts):
             return None
-    if any(body.find(pad.encode(), start) >= 0 for pad in PADDING if pad != separator):
-        for column in texts:
+    for column, text in texts:
+        if _has_padding(text):
             column[:] = [cell.strip(PADDING) for cell in column]
     return _without_blank_rows(columns)
 
@@ -195,8 +186,19 @@ def _quotes_are_regular(codes: Any, separator: int) -> bool:
     return True
 
 
-def _codes_in(cells: list[str], mark: str, signs: bool) -> int:
-    return _count_codes(np.frombuffer("\n".join(cells).encode(), np.uint8), mark, signs)
+def _text_codes(cells: list[str]) -> Any:
+    """The cells in UTF-8, with a zero byte on both sides of each."""
+    return np.frombuffer(
+        b"\0".join([b"", *("\0".join(piece).encode() for piece in steps(cells)), b""]), np.uint8
+    )
+
+
+def _has_padding(text: Any) -> bool:
+    for block in _blocks(text, 1):
+        padding, edge = (block == ord(" ")) | (block == ord("\t")), block == 0
+        if (padding[1:] & edge[:-1]).any() or (padding[:-1] & edge[1:]).any():
+            return True
+    return False
 
 
 def _count_codes(codes: Any, mark: str, signs: bool) -> int:
@@ -218,7 +220,9 @@ def _count_codes(codes: Any, mark: str, signs: bool) -> int:
 
 
 def _without_blank_rows(columns: list[Any]) -> list[Any] | None:
-    if any(all(column) if type(column) is list else not np.isnan(column).any() for column in columns):
+    if any(type(column) is not list and not np.isnan(column).any() for column in columns):
+        return columns
+    if any(type(column) is list and all(column) for column in columns):
         return columns
     if len(columns) == 1:  # A quoted empty cell is a row and a line of spaces is not; here they look alike.
         return None

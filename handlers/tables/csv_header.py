@@ -173,10 +173,8 @@ def _check_is_header(rows: list[_Record], place: int) -> None:
         )
     for later in range(place + 1, min(place + 8, len(rows) - 1)):
         line, cells, _ = rows[later]
-        if any(map(is_number, cells)):
-            return
         after_gap = line > rows[later - 1][0] + 1
-        if later > place + 1 and not after_gap:
+        if (later > place + 1 and not after_gap) or any(map(is_number, cells)):
             continue
         words = [cells[column] for column in _numbers_below(cells, [row for _, row, _ in rows[later + 1 :]])]
         if len(words) > 1 or (words and (after_gap or _UNIT.fullmatch(words[0]))):
@@ -195,8 +193,9 @@ def _style(separator: str, sample: list[list[str]], decimal: str) -> NumberStyle
     if decimal:
         return NumberStyle(_MARKS[decimal], decimal == "comma", _FIX)
     cells = [cell for row in sample for cell in row]
-    if separator != ";" and not any("," in cell for cell in cells):
-        return NumberStyle(None, False, _FIX)
+    if separator != ";" and not any("," in cell and is_number(cell) for cell in cells):
+        points = any("." in cell and decimal_marks([cell]) for cell in cells)
+        return NumberStyle("." if points else None, False, _FIX)
     marks = decimal_marks(cells)
     if marks == {"."} or (separator == "," and "." in marks):
         return NumberStyle(".", False, _FIX)

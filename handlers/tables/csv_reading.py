@@ -15,7 +15,7 @@ from ..errors import BadInput, TooLarge
 from .csv_bulk import read_bulk
 from .csv_header import Header, find_header
 from .csv_text import as_utf8, records
-from .layout import BadCell, Declared, check_size, shown
+from .layout import BadCell, Declared, check_growth, check_size, shown
 from .names import places
 from .numbers import NumberStyle, read_numbers
 from .orients import Table
@@ -82,6 +82,7 @@ def _read_cells(
 
     def flush() -> None:
         check_size(len(lines), width, limits)
+        check_growth(8 * (len(lines) * width - len(text)), limits)  # Short rows are filled.
         for place, column in enumerate(columns):
             column += cells[place::width]
         cells.clear()
@@ -102,11 +103,12 @@ def _read_cells(
 
 
 def _ragged(number: int, line: int, row: list[str], header: Header, width: int) -> BadInput:
-    start = f"row {number} (line {line}) has {len(row)} cells, but the {'header' if header.names else 'first row'}"
+    first = "header" if header.names else "first row"
+    start = f"row {number} (line {line}) has {len(row)} cells, but the {first} has {width}"
     if len(row) > width:
-        return BadInput(f"{start} has {width}; put quotes around a cell that holds {header.separator!r}")
+        return BadInput(f"{start}; put quotes around a cell that holds {header.separator!r}")
     return BadInput(
-        f"{start} has {width}: column {shown(header.names[len(row)]) if header.names else len(row) + 1} is missing"
+        f"{start}: column {shown(header.names[len(row)]) if header.names else len(row) + 1} is missing"
     )
 
 
@@ -114,9 +116,7 @@ def _table(columns: list[Any], kept: list[int], header: Header, lines: Sequence[
     """`columns` are all of the file's: lists of cells, or arrays where pandas has read numbers."""
     rows = len(columns[0])
     if not rows:
-        raise BadInput(
-            "the CSV has a header but no rows; if its lines were joined, send it with --data-binary"
-        )
+        raise BadInput("the CSV has a header but no rows (curl keeps line ends only with --data-binary)")
 
     def where(row: int) -> str:
         return f"row {row + 1} (line {lines[row]})" if lines else f"row {row + 1}"

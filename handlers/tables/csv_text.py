@@ -20,7 +20,7 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # What Western text in Windows-1252 does not hold, but text in other code pages or in part UTF-8 does.
 _NOT_1252 = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\x9f\xa1-\xff]{4}|[\xc0-\xff]{3}|[\xc2\xc3][\x80-\xbf]|\xe2\x80"
-    rb"|[a-z][\x82-\x84\x86-\x8c\x8e\x98\x9b\x9f]|[a-z][\xa3\xa5\xb3\xb9\xbf][a-z]"
+    rb"|[A-Za-z][\x82-\x84\x86-\x8c\x8e\x98\x9b\x9f](?![A-Z])|[a-z][\xa3\xa5\xb3\xb9\xbf][a-z]"
 )
 _PLAIN_LINE = re.compile(r'([^\r\n"]*+)(?:\r\n|\n|\r|\Z)')
 _STEP = 1 << 20

@@ -157,7 +157,15 @@ class FrameDecoder(Decoder):
             return self._read_numpy(body)
         if arrow.is_arrow(body):
             return self._read_arrow(body)
-        return read_json(body) if _STARTS_AS_JSON.match(body) else self._read_csv(body, parameters)
+        if _STARTS_AS_JSON.match(body):
+            return read_json(body)
+        if b"\n" in body or b"\r" in body or "header" in parameters:
+            return self._read_csv(body, parameters)
+        try:
+            return read_json(body)
+        except BadInput as error:
+            hint = "a CSV needs a header line and rows, and curl keeps line ends only with --data-binary"
+            raise type(error)(f"{error}; {hint}") from None
 
     def _read_upload(self, body: bytes, hints: BodyHints) -> Decoded:
         parts = multipart.parts(body, hints.content_type)

@@ -151,7 +151,7 @@ def _number(row: int, text: str | None) -> Number:
 
 def guess_numbers(cells: list[str], style: NumberStyle) -> list[Number] | None:
     """The cells of an undeclared column as numbers, or None if it holds text."""
-    numbers = plain_numbers(cells, style)
+    numbers = plain_numbers(cells, style) if plain_numbers(cells[:8], style) is not None else None
     if numbers is not None and any(number is not None for number in numbers):
         return numbers
     found = False

@@ -13,7 +13,8 @@ from ..contract import InputLimits, Orient
 from ..errors import BadInput
 from .layout import check_growth, check_size, listed, shown, steps
 from .names import loose, places
-from .times import Instants, known_zone
+from .times import Instants
+from .zones import known_zone
 
 _SPLIT_KEYS = frozenset({"columns", "index", "data"})
 _SHAPES = {
@@ -179,7 +180,7 @@ class Shaper:
                     loose, self._declared
                 )
             if by_position:
-                return self.from_array(tensor)
+                return self.from_array(tensor[:, None] if tensor.ndim == 1 else tensor)
         return self.from_columns({name: np.atleast_1d(tensor) for name, tensor in tensors.items()})
 
     def from_array(self, array: Any) -> Table:

@@ -12,6 +12,8 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Literal
 
+from .zones import known_zone
+
 CATEGORY = "category"
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -104,7 +106,11 @@ def type_name(declared: Any) -> str:
     from_numpy = isinstance(declared, type) and declared.__module__ == "numpy"
     name = declared.__name__.rstrip("_") if from_numpy else str(declared)
     name = _ALIASES.get(name, name)
-    if name in _NAMES or _DATETIME.fullmatch(name):
+    if name in _NAMES:
+        return name
+    if match := _DATETIME.fullmatch(name):
+        if match[2] and not known_zone(match[2][2:]):
+            raise TypeError(f"{match[2][2:]!r} is not a known time zone")
         return name
     raise TypeError(
         f"{declared!r} is not a column type; use str, int, float, bool, datetime, date, Decimal, "

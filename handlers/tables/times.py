@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from .layout import BadCell, Column, packed_dtype, steps
 from .numbers import is_missing, is_number
+from .zones import offset_zone, zone_named
 
 _NAT = -(1 << 63)
 _EPOCH = datetime(1970, 1, 1)
@@ -49,7 +49,7 @@ def to_dates(values: list[Any]) -> Column:
 def to_datetimes(values: list[Any], type_name: str) -> Column:
     """A time with an offset becomes UTC. One without is in the column's zone, if it has one."""
     dtype = np.dtype(packed_dtype(type_name))
-    zone = _zone(type_name.partition(", ")[2][:-1])
+    zone = zone_named(type_name.partition(", ")[2][:-1])
     unit = _NANOSECONDS[np.datetime_data(dtype)[0]]
     if zone in (None, UTC) and unit > 1 and (quick := _iso_array(values)) is not None:
         return Column(type_name, quick.astype(dtype))
@@ -77,25 +77,6 @@ def as_text(source: Any) -> list[str | None]:
     array, suffix = (source.utc, "Z") if isinstance(source, Instants) else (source, "")
     texts = (text for piece in steps(array) for text in np.datetime_as_string(piece).tolist())
     return [None if text == "NaT" else text + suffix for text in texts]
-
-
-def _zone(name: str) -> tzinfo | None:
-    if not name or name == "UTC":
-        return UTC if name else None
-    return _offset(name.removeprefix("UTC")) if name.removeprefix("UTC")[0] in "+-" else ZoneInfo(name)
-
-
-def known_zone(name: str) -> bool:
-    try:
-        return _zone(name) is not None
-    except (ValueError, LookupError, OSError):
-        return False
-
-
-def _offset(text: str) -> tzinfo:
-    digits = text[1:].replace(":", "")
-    offset = timedelta(hours=int(digits[:2]), minutes=int(digits[2:] or 0))
-    return timezone(-offset if text[0] == "-" else offset)
 
 
 def _iso_array(values: list[Any]) -> Any:
@@ -187,7 +168,7 @@ def _moment(match: re.Match[str], day_first: set[bool]) -> tuple[datetime, int]:
         if not 1 <= hour <= 12:
             raise ValueError(hour)
         hour = hour % 12 + (12 if match["half"] == "pm" else 0)
-    zone = match["zone"] and (UTC if match["zone"].isalpha() else _offset(match["zone"]))
+    zone = match["zone"] and (UTC if match["zone"].isalpha() else offset_zone(match["zone"]))
     microseconds, nanoseconds = divmod(int((match["fraction"] or "")[:9].ljust(9, "0")), 1000)
     numbered = int(month) if month.isdigit() else _MONTHS[month]
     clock = hour, int(match["minute"] or 0), int(match["seconds"] or 0), microseconds
