@@ -12,28 +12,43 @@ if TYPE_CHECKING:
     from carpool.handlers.schema import Tensor
     from carpool.handlers.tables.schema import Columns
 
+    from .client.asynchronous import AsyncClient
+    from .client.synchronous import Client
     from .models.context import Context
     from .models.declaration import model
+    from .models.generating import DONE
     from .server.app import create_app
+    from .server.aws_lambda import lambda_handler
     from .server.run import serve
+    from .sidecar.batched import batched
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DONE",
+    "AsyncClient",
     "Audio",
     "BadInput",
+    "Client",
     "Columns",
     "Context",
     "Pixels",
     "SampleRate",
     "Tensor",
+    "batched",
     "create_app",
+    "lambda_handler",
     "model",
     "serve",
 ]
 
 # Imported on first use: a worker should not pay for the server, nor a text model for pandas.
 _HOMES = {
+    "DONE": "models.generating",
+    "AsyncClient": "client.asynchronous",
+    "Client": "client.synchronous",
+    "batched": "sidecar.batched",
+    "lambda_handler": "server.aws_lambda",
     "Audio": "handlers.media.schema",
     "BadInput": "handlers.errors",
     "Columns": "handlers.tables.schema",

@@ -37,6 +37,9 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     max_queue: Annotated[Count, says("Most waiting requests.")] = 10_000
     max_queue_bytes: Annotated[Count, says("Most bytes held for waiting requests.")] = 512 << 20
     workers: Annotated[Count, says("Replicas that pull from the model's queue.")] = 1
+    max_workers: Annotated[Count | None, says("Add workers up to this many while requests wait.")] = None
+    cpus: Annotated[Pause | None, says("CPUs that each worker reserves on Ray. Default: 1.")] = None
+    gpus: Annotated[Pause, says("GPUs that each worker reserves on Ray.")] = 0
     devices: Annotated[tuple[int | str, ...], says("GPUs, dealt to the workers in turn, as in 0,1.")] = ()
     isolate: Annotated[bool, says("Re-run parts of a failed batch; off for models with side effects.")] = True
     orient: Annotated[Orient | None, says("Layout of DataFrame JSON in. Default: detected.")] = None
@@ -53,11 +56,25 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
 class ServerOptions(Struct, frozen=True, kw_only=True):
     host: Annotated[str, says("Address to listen on.")] = "127.0.0.1"
     port: Annotated[Port, says("Port to listen on; 0 picks a free one.")] = 8000
+    grpc_port: Annotated[Port | None, says("Also serve gRPC, on this port.")] = None
+    grpc_streams: Annotated[Literal["triton", "mlserver"], says("Whose gRPC stream replies to send.")] = (
+        "triton"
+    )
+    allow_control: Annotated[bool, says("Allow load, unload, log and trace settings.")] = False
+    allow_shared_memory: Annotated[bool, says("Allow clients to register shared memory.")] = False
+    allow_model_upload: Annotated[bool, says("Allow a load request to bring files or a config.")] = False
+    cors_origins: Annotated[tuple[str, ...], says("Origins whose pages may call the models, or *.")] = ()
+    api_keys: Annotated[tuple[str, ...], says("Keys that callers must show; prefer the variable.")] = ()
+    api_keys_file: Annotated[str | None, says("A file of API keys, one a line.")] = None
+    admin_key: Annotated[str | None, says("The key for routes that change the server.")] = None
+    admin_key_file: Annotated[str | None, says("A file that holds the admin key.")] = None
+    rate_limit: Annotated[Duration | None, says("Most requests a second for each key.")] = None
+    tls_cert: Annotated[str | None, says("Serve TLS with this PEM certificate chain.")] = None
+    tls_key: Annotated[str | None, says("The certificate's PEM private key.")] = None
+    ray: Annotated[str | None, says("Run workers on the Ray cluster at this address.")] = None
     reload: Annotated[bool, says("Reload a model when its files change.")] = False
     grace_ms: Annotated[Pause, says("At shutdown, how long accepted work may take to finish.")] = 25_000
-    drain_delay_ms: Annotated[
-        Pause, says("At shutdown, how long to keep serving after readiness drops.")
-    ] = 0
+    drain_delay_ms: Annotated[Pause, says("At shutdown, how long to keep serving after readiness drops.")] = 0
     client_timeout_ms: Annotated[Duration, says("How long a client may stall, sending or reading.")] = 30_000
     keep_alive_ms: Annotated[Duration, says("How long an idle connection stays open.")] = 620_000
     max_body_bytes: Annotated[Count, says("Largest request body.")] = 256 << 20
@@ -65,6 +82,9 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     max_json_depth: Annotated[Count, Meta(le=400), says("Deepest JSON nesting.")] = 128
     max_tensor_elements: Annotated[Count, says("Most tensor elements or table cells.")] = 100_000_000
     max_image_pixels: Annotated[Count, says("Most pixels in an image.")] = 250_000_000
+    log_format: Annotated[Literal["text", "json"], says("How the log is written.")] = "text"
+    access_log: Annotated[bool, says("Log each request.")] = False
+    otel: Annotated[bool, says("Export OpenTelemetry traces, as the OTEL_* variables direct.")] = False
     log_level: Annotated[Literal["debug", "info", "warning", "error"], says("Least level logged.")] = "info"
 
 
@@ -79,14 +99,19 @@ def unknown(kind: str, name: str, known: Iterable[str], where: str) -> StartupEr
     return StartupError(f"{where}: unknown {kind} {name!r}{hint}")
 
 
-def check_options(values: Mapping[str, Any], group: type[Struct], where: str) -> dict[str, Any]:
-    """The values as their declared types; an unknown name or a bad value stops start-up."""
+def check_options(
+    values: Mapping[str, Any], group: type[Struct], where: str, also: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The values as their declared types; an unknown name or a bad value stops start-up.
+
+    `also` holds other names that a misspelt one may have been meant for.
+    """
     types = option_types(group)
     checked = {}
     for name, value in values.items():
         if name not in types:
-            raise unknown("option", name, types, where)
-        if name in ("example", "init") and (name == "example" or isinstance(value, dict)):
+            raise unknown("option", name, [*types, *also], where)
+        if name == "example" or (name == "init" and isinstance(value, dict)):
             checked[name] = value
             continue
         try:

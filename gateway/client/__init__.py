@@ -1,0 +1,1 @@
+"""Internal: the home of `carpool.Client` and `carpool.AsyncClient`."""

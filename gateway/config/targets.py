@@ -1,0 +1,99 @@
+"""Targets: the ways of naming a model to serve."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ..errors import StartupError
+
+RESERVED_NAMES = frozenset(
+    {"v1", "v2", "models", "invocations", "ping", "health", "healthz", "readyz", "version"}
+    | {"metadata", "metrics", "docs", "ui", "openapi.json"}
+)
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]*"
+_READY_SUFFIXES = (".onnx", ".joblib")
+_FORMS = "file.py, file.py:name, module:name, model.onnx, model.joblib, hf:org/repo, a folder or carpool.toml"
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    kind: Literal["file", "module", "ready", "object"]
+    source: str  # An absolute path, a module's name or an "hf:" address.
+    attribute: str | None = None  # None: every model that the source declares.
+    name: str | None = None  # Replaces the model's own.
+    options: dict[str, Any] = {}  # From a file, so above the decorator's and below flags.
+    workdir: str | None = None
+    model: Any = None  # For "object": one that no other process can import.
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.attribute}" if self.attribute else self.source
+
+    @property
+    def identity(self) -> tuple[str, str | None, str | None]:
+        return self.source, self.attribute, self.name
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise StartupError(
+            f"{name!r} cannot name a model: use letters, digits, '.', '_' and '-', starting with a letter "
+            "or digit. Set another with @carpool.model(name=...) or NAME=TARGET"
+        )
+    if name in RESERVED_NAMES:
+        raise StartupError(f"{name!r} is a route of the server; name the model with @carpool.model(name=...)")
+    return name
+
+
+def parse_target(text: str, folder: Path) -> Target:
+    """A target as typed. Relative paths start at `folder`."""
+    name = None
+    if (named := re.fullmatch(f"({NAME_PATTERN})=(.+)", text)) and not (folder / text).exists():
+        name, text = named.groups()
+    if text.startswith("hf:"):
+        local = folder / os.path.expanduser(text[3:])
+        source = f"hf:{local.resolve()}" if local.is_dir() else text
+        return Target(kind="ready", source=source, name=name or _name_from(Path(source[3:]).name))
+    if text.endswith(_READY_SUFFIXES):
+        path = _existing(text, folder)
+        return Target(kind="ready", source=str(path), name=name or _name_from(path.stem))
+    source, colon, attribute = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    if source.endswith(".py"):
+        path = _existing(source, folder)
+        return Target(kind="file", source=str(path), attribute=attribute or None, name=name)
+    if colon and attribute and all(part.isidentifier() for part in source.split(".")):
+        return Target(kind="module", source=source, attribute=attribute, name=name)
+    raise StartupError(f"cannot serve {text!r}: a target is {_FORMS}")
+
+
+def locate(model: Any) -> Target:
+    """The target from which a worker can import this object, if there is one."""
+    module = sys.modules.get(getattr(model, "__module__", ""))
+    attribute = getattr(model, "__name__", "")
+    path = getattr(module, "__file__", None)
+    if (
+        module is None
+        or getattr(module, attribute, None) is not model
+        or not path
+        or not Path(path).is_file()
+    ):
+        return Target(kind="object", source=f"{attribute or 'model'} at {id(model):#x}", model=model)
+    if module.__spec__ is not None:
+        return Target(kind="module", source=module.__spec__.name, attribute=attribute)
+    return Target(kind="file", source=os.path.abspath(path), attribute=attribute)
+
+
+def _existing(text: str, folder: Path) -> Path:
+    # Links stay unresolved, so that a reload follows one that has been pointed at a new version.
+    path = Path(os.path.abspath(folder / os.path.expanduser(text)))
+    if not path.is_file():
+        raise StartupError(f"no such file: {path}")
+    return path
+
+
+def _name_from(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").lower()

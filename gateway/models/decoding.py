@@ -1,0 +1,92 @@
+"""Slow decoding, on threads beside the event loop, behind a queue as bounded as the model's own."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from carpool.batching.batcher import Batcher
+from carpool.batching.ticket import Cause, Failure
+
+from ..config.options import ModelOptions
+from ..errors import Failed
+from ..runners.resources import usable_cpus
+
+Result = TypeVar("Result")
+
+_ROOM_POLL_SECONDS = 0.005
+
+
+class DecodeQueue:
+    def __init__(self, options: ModelOptions, batcher: Batcher | None = None) -> None:
+        self._options = options
+        self._batcher = batcher
+        # Never just one, so that a huge body cannot hold up all the others.
+        self._threads = max(2, usable_cpus())
+        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="carpool-decode")
+        self._slots = asyncio.Semaphore(self._threads)
+        self._waiting: set[asyncio.Future[None]] = set()
+        self._bytes = 0
+        self._seconds_each = 0.0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    async def run(self, work: Callable[[], Result], nbytes: int, deadline: float) -> Result:
+        """The work's result. Raises `Failed` if it is refused or its deadline passes."""
+        self._admit(nbytes, deadline)
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[None] = loop.create_future()
+        self._waiting.add(done)
+        self._bytes += nbytes
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()), self._slots:
+                await self._wait_for_room(deadline)
+                began = time.monotonic()
+                result = await loop.run_in_executor(self._pool, work)
+                self._learn(time.monotonic() - began)
+                return result
+        except TimeoutError:
+            raise Failed(Failure(Cause.EXPIRED, "the deadline passed while the body was decoded")) from None
+        finally:
+            self._bytes -= nbytes
+            self._waiting.remove(done)
+            done.set_result(None)
+
+    async def settled(self) -> None:
+        """Wait for the work that is here now, but not for any that comes later."""
+        if self._waiting:
+            await asyncio.wait(set(self._waiting))
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
+
+    def _admit(self, nbytes: int, deadline: float) -> None:
+        if not self._waiting:
+            return
+        wait = len(self._waiting) // self._threads * self._seconds_each
+        if len(self._waiting) >= self._options.max_queue:
+            reason = f"the queue is full (max_queue is {self._options.max_queue})"
+        elif self._bytes + nbytes > self._options.max_queue_bytes:
+            reason = f"the queue is full (max_queue_bytes is {self._options.max_queue_bytes})"
+        elif time.monotonic() + wait + self._seconds_each > deadline and wait:
+            reason = "the request cannot be decoded before its deadline"
+        else:
+            return
+        raise Failed(Failure(Cause.REFUSED, reason, retry_after=wait))
+
+    async def _wait_for_room(self, deadline: float) -> None:
+        """A decoded photo is many times its file, so bodies wait undecoded while the model is behind."""
+        if self._batcher is None:
+            return
+        while self._batcher.snapshot().queued_bytes > self._options.max_queue_bytes // 2:
+            await asyncio.sleep(_ROOM_POLL_SECONDS)
+        if self._batcher.overloaded and (refusal := self._batcher.refusal(time.monotonic(), deadline, 0)):
+            raise Failed(refusal)
+
+    def _learn(self, seconds: float) -> None:
+        # One huge body says little about the next, so the estimate climbs slowly.
+        self._seconds_each += 0.1 * (min(seconds, 4 * self._seconds_each + 0.005) - self._seconds_each)

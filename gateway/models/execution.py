@@ -1,0 +1,159 @@
+"""One batch's way through the worker: join, model, split."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import re
+from collections.abc import AsyncGenerator, Generator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from carpool.batching.worker import Fault, Trouble
+from carpool.handlers.batch import BatchHandler, Joined
+from carpool.handlers.errors import BadResult
+from carpool.handlers.forms import ReplyForm
+
+from ..errors import StartupError
+from .context import Context
+from .failures import failure_from, fault_from, is_out_of_memory, model_failure
+from .generating import Generation, Link, Member, Progress
+from .parameters import typed_parameters
+from .signature import read_signature
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e\xa0-\xff]*")
+_FRAMING_HEADERS = frozenset({"connection", "content-encoding", "content-length", "transfer-encoding"})
+
+
+class Extra(Struct, gc=False):
+    parameters: str  # Equal throughout a batch, since they are part of its key.
+    context: Context | None
+    streams: bool = False
+
+
+# Data, rows, whether it is a single item, the form wanted, and what few requests have.
+Payload = tuple[Any, int, bool, ReplyForm, Extra | None]
+
+
+class Answers(Struct):
+    results: list[Any]  # For each payload: its result, a `WithHeaders` or a `Failure`.
+    rows: int
+
+
+class Chunk(Struct):
+    result: Any  # Perhaps a `WithHeaders`.
+    rows: int  # In the call that made it.
+
+
+class WithHeaders(Struct):
+    result: Any
+    headers: dict[str, str]
+
+
+class Executor:
+    """A loaded model. `run` raises nothing: whatever goes wrong is in what it returns."""
+
+    def __init__(self, definition: Any, init: Mapping[str, Any]) -> None:
+        self._loop = asyncio.Runner()
+        self._model = self._instantiate(definition, init)
+        self.signature, annotations = read_signature(self._model)
+        self._parameter_types = annotations.parameters
+        self._handler = BatchHandler(self.signature.inputs, annotations.inputs)
+
+    def run(self, payloads: list[Payload], link: Link) -> Answers | Fault:
+        extra = payloads[0][4]
+        keywords: dict[str, Any] = {}
+        if extra is not None and extra.parameters:
+            try:
+                keywords = typed_parameters(extra.parameters, self._parameter_types)
+            except Exception as error:
+                return Answers([failure_from(error)] * len(payloads), 0)
+        try:
+            joined = self._handler.join(payloads)
+            if not joined.rows:
+                return Answers([failure_from(joined.rejected[i]) for i in range(len(payloads))], 0)
+            if self.signature.context is not None:
+                keywords[self.signature.context] = _contexts(payloads, joined)
+            result = self._model(*joined.args, **keywords)
+            if inspect.isawaitable(result):
+                result = self._loop.run(_awaited(result))
+            if self.signature.streams:
+                return self._generate(payloads, joined, result, link)
+        except BaseException as error:  # Even sys.exit() in a model fails only its call.
+            return fault_from(error)
+        try:
+            return Answers(self._split(payloads, joined, result), joined.rows)
+        except Exception as error:
+            return (
+                fault_from(error) if is_out_of_memory(error) else Fault(Trouble.ERROR, model_failure(error))
+            )
+
+    def _generate(self, payloads: list[Payload], joined: Joined, generator: Any, link: Link) -> Answers:
+        members, start = [], 0
+        for index in joined.kept:
+            _, rows, _, _, extra = payloads[index]
+            members.append(Member(index, range(start, start + rows), extra is not None and extra.streams))
+            start += rows
+        if joined.rejected:
+            link.report(Progress([], [(i, failure_from(error)) for i, error in joined.rejected.items()], 0))
+        generation = Generation(members, joined.rows, partial(self._split, payloads, joined))
+        with closing(self._steps(generator) if inspect.isasyncgen(generator) else generator) as steps:
+            endings = generation.run(steps, link)
+        return Answers([endings.get(index) for index in range(len(payloads))], joined.rows)
+
+    def _steps(self, generator: AsyncGenerator[Any, Any]) -> Generator[Any, None, None]:
+        end = object()
+        try:
+            while (step := self._loop.run(_awaited(anext(generator, end)))) is not end:
+                yield step
+        finally:
+            self._loop.run(_awaited(generator.aclose()))
+
+    def _split(self, payloads: list[Payload], joined: Joined, result: Any) -> list[Any]:
+        results = self._handler.split(joined, result)
+        if self.signature.context is not None:
+            results = [_with_headers(one, payload[4]) for one, payload in zip(results, payloads, strict=True)]
+        return [failure_from(one) if isinstance(one, BaseException) else one for one in results]
+
+    def _instantiate(self, definition: Any, init: Mapping[str, Any]) -> Any:
+        if not inspect.isclass(definition):
+            if init:
+                raise StartupError(f"init gives {', '.join(init)}, but only a class takes init")
+            return definition
+        if not any("__call__" in vars(base) for base in definition.__mro__):
+            raise StartupError(f"class {definition.__name__} needs a __call__ method that takes the batch")
+        if not inspect.iscoroutinefunction(definition.__call__):
+            return definition(**init)
+
+        async def construct() -> Any:  # Sessions and locks made in __init__ need the running loop.
+            return definition(**init)
+
+        return self._loop.run(construct())
+
+
+async def _awaited(result: Any) -> Any:
+    return await result
+
+
+def _contexts(payloads: list[Payload], joined: Joined) -> list[Context | None]:
+    contexts: list[Context | None] = []
+    for index in joined.kept:
+        _, rows, _, _, extra = payloads[index]
+        assert extra is not None and extra.context is not None
+        extra.context.response_headers = {}  # On a thread, a re-run gets the same object.
+        contexts += [extra.context] * rows
+    return contexts
+
+
+def _with_headers(result: Any, extra: Extra | None) -> Any:
+    if isinstance(result, BaseException) or not (extra and extra.context and extra.context.response_headers):
+        return result
+    headers = {str(name).lower(): str(value) for name, value in extra.context.response_headers.items()}
+    for name, value in headers.items():
+        if name in _FRAMING_HEADERS or not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+            return BadResult(f"a model cannot set the response header {name!r} to {value!r}")
+    return WithHeaders(result, headers)

@@ -1,0 +1,57 @@
+"""What is counted about a model. A request only appends to a list; the sums are done in bulk."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from carpool.batching.ticket import Timing
+
+SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+ROWS = tuple(2**power for power in range(13))
+_FOLD_AT = 4096
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.fresh: list[float] = []  # Append here. The list keeps its identity.
+        self.counts = np.zeros(len(bounds) + 1, dtype=np.int64)  # The last is for all above the bounds.
+        self.sum = 0.0
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum()) + len(self.fresh)
+
+    def fold(self) -> Histogram:
+        """Bring `counts` and `sum` up to date."""
+        if self.fresh:
+            values = np.array(self.fresh)
+            self.fresh.clear()
+            self.counts += np.bincount(np.searchsorted(self.bounds, values), minlength=len(self.counts))
+            self.sum += float(values.sum())
+        return self
+
+
+class Meter:
+    """It outlives reloads, so that counters never fall."""
+
+    def __init__(self) -> None:
+        self.latency = Histogram(SECONDS)  # Of answered requests, so its count is that of the 200s.
+        self.queue_time = Histogram(SECONDS)
+        self.model_time = Histogram(SECONDS)
+        self.batch_size = Histogram(ROWS)
+        self.errors: Counter[int] = Counter()  # By status; 499 for a caller that left.
+        self.restarts = 0
+
+    def on_call(self, timing: Timing) -> None:
+        self.model_time.fresh.append(timing.ended - timing.started)
+        self.batch_size.fresh.append(timing.rows)
+        if len(self.latency.fresh) + len(self.batch_size.fresh) > _FOLD_AT:
+            for histogram in (self.latency, self.queue_time, self.model_time, self.batch_size):
+                histogram.fold()
+
+    def statuses(self) -> dict[int, int]:
+        return {200: self.latency.count, **self.errors}

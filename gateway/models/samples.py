@@ -1,0 +1,60 @@
+"""A native request that a model accepts, for the banner, the docs and the load tester."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+from urllib.parse import urlencode
+
+from msgspec import Struct
+
+from carpool.handlers import jsonio
+
+from .served import ServedModel
+
+_MADE_UP = {"bool": "true", "int": "1", "float": "1.0", "str": "text", "list": "[]", "any": "1"}
+
+
+class Sample(Struct):
+    content_type: str
+    body: bytes | None  # None where the user has to bring a file.
+    query: str  # Required parameters, with a leading "?".
+
+
+def sample_request(model: ServedModel) -> Sample | None:
+    required = {
+        spec.name: spec.schema.get("enum", [_MADE_UP[spec.kind]])[0]
+        for spec in model.signature.parameters
+        if spec.required
+    }
+    query = f"?{urlencode(required)}" if required else ""
+    if model.options.example is not None:
+        return Sample(*_encode(model.options.example), query)
+    made_up = model.decoder.sample()
+    if made_up is None:
+        return None
+    content_type, value = made_up
+    if content_type != "application/json":
+        return Sample(content_type, value if isinstance(value, bytes) else None, query)
+    many = model.options.batch_input and model.signature.inputs[0].kind == "json"
+    return Sample(content_type, jsonio.dumps([value] if many else value), query)
+
+
+def _encode(example: Any) -> tuple[str, bytes]:
+    library = type(example).__module__.partition(".")[0]
+    if isinstance(example, bytes):
+        return "application/octet-stream", example
+    if library == "PIL":
+        file = io.BytesIO()
+        example.save(file, "PNG")
+        return "image/png", file.getvalue()
+    if library == "carpool":
+        from carpool.handlers.media.writing import encode_media
+
+        encoded = encode_media(example, "audio/wav")
+        return encoded.content_type, encoded.body
+    if library == "pandas":
+        from carpool.handlers.tables.writing import frame_to_json_value
+
+        example = frame_to_json_value(example, "records", None)
+    return "application/json", jsonio.dumps(example)

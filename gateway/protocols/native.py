@@ -1,0 +1,70 @@
+"""`POST /{name}`: the body is the input, the reply is the bare result, the query string the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast, get_args
+from urllib.parse import parse_qsl
+
+from carpool.handlers.contract import BodyHints, Orient
+from carpool.handlers.errors import BadInput
+from carpool.handlers.forms import ReplyForm
+
+from ..models.job import Inference
+from ..models.registry import Registry
+from ..models.served import ServedModel
+from .base import JSON, Head, Protocol, Reply, Route, read_flag, read_terms
+
+BATCH_HEADER = "bentoml-is-batch-request"
+MAX_QUERY_FIELDS = 1000
+
+
+class Native(Protocol):
+    model: ServedModel
+    error_event = b"event: error\n"
+
+    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+        self.model = model = registry.find(place["name"])
+        headers, options = head.headers, model.options
+        many = read_flag(headers, BATCH_HEADER, options.batch_input)
+        hints = BodyHints(
+            headers.get("content-type", ""), many, _orient(headers, "x-orient") or options.orient
+        )
+        self.inline_bytes = model.decoder.inline_bytes
+        self._read = model.decoder.reader(hints)
+        output_orient = _orient(headers, "x-output-orient") or options.output_orient
+        accept = headers.get("accept", "")
+        self._streams = model.signature.streams and accept.strip().lower() != JSON
+        self._form = ReplyForm("native", JSON if self._streams else accept, output_orient)
+        self._terms = read_terms(headers)
+        self._parameters = model.parameters.encode(query_parameters(model, head.query))
+
+    def parse(self, body: bytes) -> Inference:
+        return Inference(
+            self.model, self._read(body), self._form, self._terms, self._parameters, self._streams
+        )
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        return Reply(result) if type(result) is bytes else Reply(result.body, result.content_type)
+
+
+def query_parameters(model: ServedModel, query: str) -> dict[str, Any]:
+    if not query:
+        return {}
+    try:
+        pairs = parse_qsl(query, keep_blank_values=True, errors="strict", max_num_fields=MAX_QUERY_FIELDS)
+    except UnicodeError:
+        raise BadInput("the query string is not valid UTF-8") from None
+    except ValueError:
+        raise BadInput(f"the query string has more than {MAX_QUERY_FIELDS} fields") from None
+    return model.parameters.read_query(pairs)
+
+
+def _orient(headers: Mapping[str, str], name: str) -> Orient | None:
+    text = headers.get(name)
+    if text is not None and text not in get_args(Orient):
+        raise BadInput(f"header {name} must be one of {', '.join(get_args(Orient))}; got {text[:40]!r}")
+    return cast(Orient | None, text)
+
+
+ROUTES = [Route("/{name}", Native)]

@@ -1,0 +1,3 @@
+from .base import Route
+
+ROUTES: list[Route] = []

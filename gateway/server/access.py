@@ -1,0 +1,137 @@
+"""Who may call what: API keys, rate limits, and the routes that change the server."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from time import monotonic
+from typing import Literal
+from urllib.parse import urlsplit
+
+from ..config.file import read_text
+from ..config.options import ServerOptions
+from ..errors import HttpError, StartupError
+
+Permission = Literal["control", "shared_memory", "model_upload"]
+
+SIDECAR_KEY_HEADER = "x-carpool-key"
+
+
+class Allowance:
+    """One key's token bucket, which holds a second's worth of requests."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._tokens = self._capacity = max(1.0, rate)
+        self._filled = monotonic()
+
+    def spend(self) -> None:
+        now = monotonic()
+        self._tokens = min(self._capacity, self._tokens + (now - self._filled) * self._rate)
+        self._filled = now
+        if self._tokens < 1:
+            message = f"this key is over its limit of {self._rate:g} requests a second (rate_limit)"
+            raise HttpError(429, message, retry_after=(1 - self._tokens) / self._rate)
+        self._tokens -= 1
+
+
+class Access:
+    """Headers are given with their names in lower case. Every refusal is an `HttpError`."""
+
+    def __init__(self, options: ServerOptions, own_header: bool = False) -> None:
+        """With `own_header`, the usual headers belong to an upstream, and the key comes in ours."""
+        self._options = options
+        self._own_header = own_header
+        self._keys: dict[bytes, Allowance | None] = {}
+        self.read_keys()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._keys
+
+    def read_keys(self) -> None:
+        """Also for rotation: the files may have changed."""
+        options = self._options
+        keys = _digests(options.api_keys, options.api_keys_file, "api_keys")
+        if options.rate_limit and not keys:
+            raise StartupError("rate_limit applies to each API key, so it needs api_keys or api_keys_file")
+        admin_keys = [] if options.admin_key is None else [options.admin_key]
+        self._admin_keys = _digests(admin_keys, options.admin_key_file, "admin_key")
+        rate = options.rate_limit
+        self._keys = {key: self._keys.get(key) or (Allowance(rate) if rate else None) for key in keys}
+
+    def identify(self, headers: Mapping[str, str]) -> Allowance | None:
+        """Check the key. Returns the allowance on which each request must then `spend`, if there is one."""
+        if not self._keys:
+            return None
+        shown = self._shown(headers)
+        if (key := _match(shown, self._keys)) is not None:
+            return self._keys[key]
+        if _match(shown, self._admin_keys) is not None:
+            return None
+        raise HttpError(401, "the API key is not valid" if shown else f"an API key is needed, {self._how}")
+
+    def admit(self, headers: Mapping[str, str]) -> None:
+        """Check the key, and count one request against its rate limit."""
+        if (allowance := self.identify(headers)) is not None:
+            allowance.spend()
+
+    def permit(self, permission: Permission, headers: Mapping[str, str]) -> None:
+        """For a request that changes the server."""
+        if not getattr(self._options, f"allow_{permission}"):
+            flag = "--allow-" + permission.replace("_", "-")
+            raise HttpError(403, f"this request changes the server, which needs {flag}")
+        if _crosses_origins(headers):
+            raise HttpError(403, "a page of another origin may not change the server")
+        if self._admin_keys:
+            shown = self._shown(headers)
+            if _match(shown, self._admin_keys) is None:
+                raise HttpError(403 if shown else 401, f"this request needs the admin key, {self._how}")
+        elif self._keys:
+            raise HttpError(403, "with API keys set, changing the server needs admin_key to be set as well")
+
+    @property
+    def _how(self) -> str:
+        return f"in {SIDECAR_KEY_HEADER}" if self._own_header else "as a bearer token or in x-api-key"
+
+    def _shown(self, headers: Mapping[str, str]) -> list[bytes]:
+        if self._own_header:
+            texts = [headers.get(SIDECAR_KEY_HEADER, "")]
+        else:
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            texts = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return [_digest(text.strip()) for text in texts if text.strip()]
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def _digests(given: Iterable[str], file: str | None, option: str) -> list[bytes]:
+    keys = [key.strip() for key in given]
+    if file is not None:
+        lines = [line.strip() for line in read_text(Path(file)).splitlines()]
+        listed = [line for line in lines if line and not line.startswith("#")]
+        if not listed:
+            raise StartupError(f"{option}_file: {file} holds no key")
+        keys += listed
+    if not all(key and key.isascii() and key.isprintable() for key in keys):
+        raise StartupError(f"{option}: a key must be printable ASCII, and not empty")
+    return [_digest(key) for key in keys]
+
+
+def _match(shown: list[bytes], known: Iterable[bytes]) -> bytes | None:
+    """Compares every pair, each in constant time, so that timing tells nothing of any key."""
+    matches = [key for key in known for digest in shown if hmac.compare_digest(key, digest)]
+    return matches[0] if matches else None
+
+
+def _crosses_origins(headers: Mapping[str, str]) -> bool:
+    if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+        return True
+    try:
+        return "origin" in headers and urlsplit(headers["origin"]).netloc != headers.get("host")
+    except ValueError:
+        return True

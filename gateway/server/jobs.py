@@ -1,0 +1,129 @@
+"""Jobs whose answers go to an HTTP caller, whole or as server-sent events."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from carpool.batching.ticket import Failure, Timing
+
+from ..models.execution import WithHeaders
+from ..models.failures import failure_from
+from ..models.job import Job
+from ..models.streams import SLOW_READER
+from ..protocols.base import Reply
+
+MAX_UNREAD_STREAM_BYTES = 16 << 20
+STREAM_HEADERS = b"content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
+
+
+class Pending(typing.Protocol):
+    def cancel(self) -> object: ...
+
+
+class Caller(typing.Protocol):
+    """Where a reply goes: a connection of the express lane, or an ASGI request.
+
+    `headers` are whole lines, besides the reply's own.
+    """
+
+    pending: Pending | None  # To be cancelled if the client leaves.
+
+    def send(self, reply: Reply, headers: bytes) -> None: ...
+
+    def open_stream(self, headers: bytes) -> None: ...
+
+    def send_part(self, data: bytes) -> int:
+        """Returns the bytes that the client has yet to read."""
+
+    def close_stream(self) -> None: ...
+
+
+# A call's requests are answered one after another, so its part of the headers is written once.
+_TIMING = b"x-batch-size: %d\r\nserver-timing: queue;dur=%%.3f, model;dur=%.3f\r\n%%b"
+_last_timing: Timing | None = None
+_timing_lines = b""
+
+
+class HttpJob(Job, eq=False):
+    """Its receiver is a plan and a caller."""
+
+    def deliver(self, result: Any, timing: Timing, headers: Mapping[str, str] | None) -> None:
+        global _last_timing, _timing_lines
+        plan, caller = self.receiver
+        reply = plan.protocol.render(self.inference, result)
+        if timing is not _last_timing:
+            _last_timing = timing
+            _timing_lines = _TIMING % (timing.rows, (timing.ended - timing.started) * 1000)
+        lines = _timing_lines % ((timing.started - self.arrival) * 1000, plan.headers)
+        if headers:
+            reply.content_type = headers.get("content-type", reply.content_type)
+            lines += _model_lines(headers)
+        caller.send(reply, lines)
+
+    def deliver_error(self, status: int, failure: Failure) -> None:
+        plan, caller = self.receiver
+        plan.send_error(status, failure, caller)
+
+
+class EventJob(Job, eq=False):
+    """Like `HttpJob`, but the reply starts with the first chunk. An error after that is an event."""
+
+    opened: bool = False
+
+    def emit(self, chunk: Any, start: int = 0) -> None:
+        result, headers = chunk.result, None
+        if type(result) is WithHeaders:
+            result, headers = result.result, result.headers
+        try:
+            unread = self._send(result, chunk.rows, headers)
+        except Exception as error:
+            self.break_off(failure_from(error))
+            return
+        if unread > MAX_UNREAD_STREAM_BYTES:
+            self.break_off(SLOW_READER)
+
+    def deliver(self, result: Any, timing: Timing, headers: Mapping[str, str] | None) -> None:
+        plan, caller = self.receiver
+        if result is not None:  # A model that is no generator has this one chunk.
+            self._send(result, timing.rows, headers)
+        last = plan.protocol.render_last_event(self.inference)
+        self._open(timing.rows, headers)
+        if last is not None:
+            caller.send_part(_event(last))
+        caller.close_stream()
+
+    def deliver_error(self, status: int, failure: Failure) -> None:
+        plan, caller = self.receiver
+        if self.opened:
+            caller.send_part(plan.protocol.error_event + _event(plan.render_error(status, failure).body))
+            caller.close_stream()
+        else:
+            plan.send_error(status, failure, caller)
+
+    def _send(self, result: Any, rows: int, headers: Mapping[str, str] | None) -> int:
+        plan, caller = self.receiver
+        data = plan.protocol.render_event(self.inference, result)
+        self._open(rows, headers)
+        return 0 if data is None else int(caller.send_part(_event(data)))
+
+    def _open(self, rows: int, headers: Mapping[str, str] | None) -> None:
+        if not self.opened:
+            self.opened = True
+            plan, caller = self.receiver
+            caller.open_stream(
+                STREAM_HEADERS + b"x-batch-size: %d\r\n" % rows + plan.headers + _model_lines(headers or {})
+            )
+
+
+def header_lines(headers: Iterable[tuple[str, str]]) -> bytes:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers).encode("latin-1", "replace")
+
+
+def _model_lines(headers: Mapping[str, str]) -> bytes:
+    return header_lines(item for item in headers.items() if item[0] != "content-type")
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % b"\ndata: ".join(data.splitlines())

@@ -1,0 +1,162 @@
+"""`carpool.serve`: a server's life, from its socket to its last worker's exit."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import ipaddress
+import resource
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from ..config.options import ServerOptions
+from ..config.settings import load_settings
+from ..errors import StartupError
+from ..logs import configure_logging, log
+from ..models import loading
+from ..models.registry import Registry
+from ..protocols.routes import ROUTES
+from .banner import banner
+from .service import Service
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+BACKLOG = 4096
+_SPAWN_SECONDS = 0.01
+
+
+def serve(*targets: Any, **options: Any) -> None:
+    """Serve models until SIGTERM or Ctrl-C.
+
+    A target is a decorated model, or anything that `carpool serve` takes. Options are its flags,
+    with underscores: `carpool.serve(shout, port=9000, max_batch_size=64)`.
+    """
+    if loading.importing:
+        raise loading.ImportFinished
+    settings = load_settings(targets, options)
+    if not settings.targets:
+        raise StartupError("there is no model to serve")
+    run(Service(Registry(settings), ROUTES), _build_app, banner)
+
+
+def run(
+    service: Service, build_app: Callable[[Service], ASGIApp], announce: Callable[[Service, str], str]
+) -> None:
+    configure_logging(service.options.log_level)
+    _raise_descriptor_limit()
+    with _listen(service.options) as listener:
+        host = listener.getsockname()[0]
+        if service.access.is_open and not ipaddress.ip_address(host).is_loopback:
+            log.warning("listening on %s with no API key: whoever can reach it can call every model", host)
+        uvloop.run(_live(service, listener, build_app, announce))
+
+
+async def _live(
+    service: Service,
+    listener: socket.socket,
+    build_app: Callable[[Service], ASGIApp],
+    announce: Callable[[Service, str], str],
+) -> None:
+    asked, insisted = _hear_signals(service)
+    starting = asyncio.create_task(service.start())
+    await asyncio.sleep(_SPAWN_SECONDS)  # Workers import their models while we import the web framework.
+    from .http_server import HttpServer
+
+    server = grpc = None
+    try:
+        server = HttpServer(service, build_app(service))
+        await server.start(listener)
+        if service.options.grpc_port is not None:
+            from ..protocols.grpc.server import GrpcServer
+
+            grpc = GrpcServer(service)
+            await grpc.start()
+        await _first_of(starting, asked)
+        if starting.done():
+            starting.result()
+            _settle_in()
+            print(announce(service, _url(listener, server.scheme)), flush=True)
+            if grpc is not None:
+                print(f"  gRPC: {grpc.address}\n", flush=True)
+            await asked
+            log.info("shutting down; a second signal skips the wait")
+            draining = asyncio.create_task(server.drain())
+            await _first_of(draining, insisted)
+            draining.cancel()
+    finally:
+        starting.cancel()
+        await asyncio.gather(starting, return_exceptions=True)
+        await service.stop()
+        if grpc is not None:
+            await grpc.stop()
+        if server is not None:
+            await server.stop()
+
+
+def _build_app(service: Service) -> ASGIApp:
+    from .app import build_app
+
+    return build_app(service)
+
+
+def _hear_signals(service: Service) -> tuple[asyncio.Future[None], asyncio.Future[None]]:
+    """Futures for the first request to stop, and for the second."""
+    loop = asyncio.get_running_loop()
+    requests = loop.create_future(), loop.create_future()
+
+    def hear() -> None:
+        for request in requests:
+            if not request.done():
+                return request.set_result(None)
+
+    if threading.current_thread() is threading.main_thread():
+        loop.add_signal_handler(signal.SIGTERM, hear)
+        loop.add_signal_handler(signal.SIGINT, hear)
+        loop.add_signal_handler(signal.SIGHUP, service.reload)
+    return requests
+
+
+async def _first_of(*futures: asyncio.Future[None]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _listen(options: ServerOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (options.host, options.port), family=family, backlog=BACKLOG, dualstack_ipv6=options.host == "::"
+        )
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise StartupError(f"cannot listen on {options.host}:{options.port}: {reason}") from None
+
+
+def _url(listener: socket.socket, scheme: str) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def _raise_descriptor_limit() -> None:
+    """The usual soft limit, 1,024, is fewer connections than one busy client opens."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _settle_in() -> None:
+    # Collections that walk everything imported so far would otherwise make up the tail latency.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    # The loop waits this long for the GIL after each system call while a thread decodes.
+    sys.setswitchinterval(0.0005)

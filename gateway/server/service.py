@@ -1,0 +1,97 @@
+"""One server's state, shared by its lanes: its models, its routes, and whether it is shutting down."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..errors import StartupError
+from ..logs import log
+from ..models.meter import Meter
+from ..models.registry import Registry
+from ..models.served import ServedModel
+from ..models.watching import watch
+from ..protocols.base import Head, Protocol, Route
+from .access import Access
+from .plan import Plan
+
+
+class Service:
+    def __init__(self, registry: Registry, routes: Sequence[Route]) -> None:
+        self.registry = registry
+        self.routes = routes
+        self.options = registry.settings.server
+        self.access = Access(self.options)
+        # Told of each HTTP request that ends before it is a job; `Registry.watchers` hear of the rest.
+        self.refusal_watchers: list[Callable[[Head, ServedModel | None, int], None]] = []
+        self.unrouted = Meter()  # For requests that reached no model.
+        self.plans: dict[bytes, Plan] = {}  # By the bytes of their heads; the express lane fills it.
+        self.generation = 0  # A plan from an earlier one is stale.
+        self.leaving = False  # Readiness has dropped.
+        self.closed = False  # New requests are refused.
+        self._chores: set[asyncio.Task[None]] = set()
+        registry.on_change.append(self.forget_plans)
+
+    @property
+    def ready(self) -> bool:
+        return not self.leaving and self.registry.ready
+
+    def route(self, head: Head) -> tuple[type[Protocol], dict[str, str]] | None:
+        """The protocol and path parameters, if the request is for an inference route."""
+        if head.method == "POST":
+            for route in self.routes:
+                if match := route.pattern.fullmatch(head.path):
+                    return route.protocol, match.groupdict()
+        return None
+
+    def plan(self, head: Head) -> Plan | None:
+        found = self.route(head)
+        return None if found is None else Plan(self, head, *found)
+
+    def forget_plans(self) -> None:
+        self.plans.clear()
+        self.generation += 1
+
+    async def start(self) -> None:
+        try:
+            await self.registry.start()
+        except BaseException:
+            await self.registry.stop()
+            raise
+        if self.options.reload:
+            self.spawn(watch(self.registry))
+
+    def reload(self) -> None:
+        try:
+            self.access.read_keys()
+        except StartupError as error:
+            log.error("the old keys stay in force: %s", error)
+        self.forget_plans()
+        if not self.registry.loading and not self.leaving:
+            self.spawn(self.registry.reload())
+
+    def spawn(self, chore: Coroutine[Any, Any, None]) -> None:
+        """Run something in the background, until it ends or the service does."""
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    async def drain(self) -> None:
+        """Refuse new requests, and give accepted ones the grace period to finish."""
+        self.leaving = self.closed = True
+        self.forget_plans()
+        try:
+            async with asyncio.timeout(self.options.grace_ms / 1000):
+                await asyncio.sleep(0)  # Lets a decode that was only just accepted join its queue.
+                await self.registry.drain()
+        except TimeoutError:
+            log.warning("the grace period (grace_ms) ended with work unfinished")
+
+    async def stop(self) -> None:
+        for chore in list(self._chores):
+            chore.cancel()
+            with suppress(asyncio.CancelledError):
+                await chore
+        await self.registry.stop()

@@ -1,0 +1,1 @@
+"""Internal: batching for a server or a program that already exists."""

@@ -1,0 +1,180 @@
+"""Starts real servers for tests, and holds their models still so that order can be forced."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[1]
+CARPOOL = [sys.executable, "-m", "carpool"]
+PATIENCE = 60
+
+# Saved beside a test's models as holding.py. A model calls hold() to wait for Gate.release().
+HOLDING = """
+import os, socket
+
+def hold():
+    with socket.socket(socket.AF_UNIX) as gate:
+        gate.connect(os.environ["TEST_GATE"])
+        gate.recv(1)
+"""
+
+
+def wait_until(condition, what="the condition"):
+    """For state in another process, which can only be asked for."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def write(folder, name, source):
+    path = Path(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Gate:
+    def __init__(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="gate")  # Short, as a socket's path must be.
+        self.path = f"{self._folder.name}/gate"
+        self._listener = socket.create_server(self.path, family=socket.AF_UNIX)
+        self._listener.settimeout(PATIENCE)
+        self._held = []
+
+    def wait_held(self):
+        """Returns once one more call is inside hold()."""
+        self._held.append(self._listener.accept()[0])
+
+    def release(self):
+        while self._held:
+            self._held.pop().close()
+
+    def close(self):
+        self.release()
+        self._listener.close()
+        self._folder.cleanup()
+
+
+class Server:
+    """A command that serves HTTP, run in `folder`. Use `serving` unless the test is about its start."""
+
+    def __init__(self, command, folder, env=None):
+        self.folder = Path(folder)
+        self.gate = Gate()
+        write(folder, "holding.py", HOLDING)
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [str(word) for word in command],
+            cwd=folder,
+            env={**os.environ, "TEST_GATE": self.gate.path, **(env or {})},
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, limits=httpx.Limits(max_connections=None))
+        self._threads = ThreadPoolExecutor(128)
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def wait_logged(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"the server exited:\n{self.log}"
+            return match
+
+        return wait_until(found, f"{pattern!r} in the log")
+
+    def wait_ready(self):
+        self.url = self.wait_logged(r"(?:is ready at|running on) (https?://\S+)")[1]
+        self.port = int(self.url.rpartition(":")[2])
+        self.http.base_url = self.url
+        return self
+
+    def get(self, path, **options):
+        return self.http.get(path, **options)
+
+    def post(self, path, **options):
+        return self.http.post(path, **options)
+
+    def later(self, function, *args, **options):
+        """A future for a call made on another thread."""
+        return self._threads.submit(function, *args, **options)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.get("/_carpool/metrics").text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def wait_queued(self, count, **labels):
+        wait_until(lambda: self.metric("carpool_queue_depth", **labels) == count, f"{count} to be queued")
+
+    def together(self, blocker, calls, queued=None):
+        """The results of `calls`, all queued while `blocker`, a request that calls hold(), has the model."""
+        blocked = self.later(blocker)
+        self.gate.wait_held()
+        futures = [self.later(call) for call in calls]
+        self.wait_queued(len(calls) if queued is None else queued)
+        self.gate.release()
+        blocked.result()
+        return [future.result() for future in futures]
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.gate.close()
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGTERM)
+            try:
+                self.process.wait(10)
+            except subprocess.TimeoutExpired:
+                self.process.kill()
+                self.process.wait()
+        self._threads.shutdown(cancel_futures=True)
+        self.http.close()
+        self._log.close()
+
+
+@contextmanager
+def serving(folder, *arguments, source=None, env=None, lane="express", **options):
+    """`carpool serve` with these arguments; `source` is saved as model.py and served too.
+
+    Keyword options are given as variables. The "asgi" lane is `carpool.create_app` under plain uvicorn.
+    """
+    if source is not None:
+        arguments = (write(folder, "model.py", source).name, *arguments)
+    env = {**{f"CARPOOL_{name.upper()}": str(value) for name, value in options.items()}, **(env or {})}
+    if lane == "express":
+        command = [*CARPOOL, "serve", *arguments, "--port", "0"]
+    else:
+        write(folder, "app.py", f"import carpool\napp = carpool.create_app(*{list(map(str, arguments))!r})")
+        command = [sys.executable, "-m", "uvicorn", "app:app", "--port", "0", "--no-access-log"]
+    with Server(command, folder, env) as server:
+        yield server.wait_ready()
