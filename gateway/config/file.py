@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from ..errors import StartupError
 from .options import ModelOptions, ServerOptions, check_options, option_types, unknown
-from .targets import Target, check_name, parse_target
+from .targets import Target, check_name, parse_target, upstream_target
 
 FORMAT = 1
 _PATH_OPTIONS = {"api_keys_file", "admin_key_file", "tls_cert", "tls_key"}
@@ -45,8 +45,8 @@ def read_config(path: Path) -> ConfigFile:
         options = check_options(values, ModelOptions, where, also=("target",))
         if text is None:
             config.options_by_name[name] = options
-        elif isinstance(text, str):
-            target = parse_target(text, path.parent)
+        elif isinstance(text, str | list):
+            target = parse_target(text, path.parent) if isinstance(text, str) else upstream_target(text)
             config.targets.append(
                 structs.replace(target, name=name, options=options, workdir=str(path.parent))
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,17 +19,19 @@ RESERVED_NAMES = frozenset(
 )
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 _READY_SUFFIXES = (".onnx", ".joblib")
+_URL_SCHEMES = ("http://", "https://", "unix:")
 _FORMS = "file.py, file.py:name, module:name, model.onnx, model.joblib, hf:org/repo, a folder or carpool.toml"
 
 
 class Target(Struct, frozen=True, kw_only=True):
-    kind: Literal["file", "module", "ready", "object"]
-    source: str  # An absolute path, a module's name or an "hf:" address.
+    kind: Literal["file", "module", "ready", "object", "upstream"]
+    source: str  # An absolute path, a module's name, an "hf:" address or a URL.
     attribute: str | None = None  # None: every model that the source declares.
     name: str | None = None  # Replaces the model's own.
     options: dict[str, Any] = {}  # From a file, so above the decorator's and below flags.
     workdir: str | None = None
     model: Any = None  # For "object": one that no other process can import.
+    upstreams: tuple[str, ...] = ()  # For "upstream": the URL of each replica.
 
     def __str__(self) -> str:
         return f"{self.source}:{self.attribute}" if self.attribute else self.source
@@ -54,6 +57,8 @@ def parse_target(text: str, folder: Path) -> Target:
     name = None
     if (named := re.fullmatch(f"({NAME_PATTERN})=(.+)", text)) and not (folder / text).exists():
         name, text = named.groups()
+    if text.startswith(_URL_SCHEMES):
+        return upstream_target([text], name)
     if text.startswith("hf:"):
         local = folder / os.path.expanduser(text[3:])
         source = f"hf:{local.resolve()}" if local.is_dir() else text
@@ -68,6 +73,17 @@ def parse_target(text: str, folder: Path) -> Target:
     if colon and attribute and all(part.isidentifier() for part in source.split(".")):
         return Target(kind="module", source=source, attribute=attribute, name=name)
     raise StartupError(f"cannot serve {text!r}: a target is {_FORMS}")
+
+
+def upstream_target(urls: Sequence[Any], name: str | None = None) -> Target:
+    """A model on another server, with a URL for each replica."""
+    if not urls or not all(isinstance(url, str) and url.startswith(_URL_SCHEMES) for url in urls):
+        raise StartupError("a list of targets must hold URLs that begin with http://, https:// or unix:")
+    if name is None:
+        path = re.sub(r"^(https?://[^/]*|unix:[^:]*)|[?#].*", "", urls[0])
+        found = re.search(r"/models/([^/:]+)", path) or re.search(r"/([^/:]+)/?$", path)
+        name = found[1] if found and found[1] not in RESERVED_NAMES else "upstream"
+    return Target(kind="upstream", source=urls[0], upstreams=tuple(urls), name=name)
 
 
 def locate(model: Any) -> Target:

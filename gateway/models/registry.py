@@ -84,7 +84,12 @@ class Registry:
         fresh: list[Launched] = []
 
         async def launch(target: Target) -> None:
-            fresh.append(await Launch(target, self.settings, self.meter_for, self._in_process).run())
+            if target.kind == "upstream":
+                from ..sidecar.upstream_model import launch_upstream
+
+                fresh.append(await launch_upstream(target, self.settings, self.meter_for))
+            else:
+                fresh.append(await Launch(target, self.settings, self.meter_for, self._in_process).run())
 
         async with self._changing:
             wanted = {target.identity: target for target in targets}
