@@ -12,6 +12,7 @@ from .ticket import Cause, Failure, Ticket
 from .waiting import Queue, level_of
 
 SHEDDING_SECONDS = 1.0  # How long a refusal marks the model as overloaded.
+SPARE = 0.125  # Of a call, for each of the first two calls ahead.
 
 TOO_LATE = Failure(Cause.REFUSED, "the model is too busy to answer before the deadline", retry_after=1.0)
 
@@ -93,7 +94,7 @@ class Admission:
         start = max(free_at[worker], now) + rounds * self._call
         if calls and now - self.refused_at < SHEDDING_SECONDS:
             # Some must be refused anyway, so keep those that will fit a full call with time to spare.
-            own = self._call * (self._cost.curve.margin + 0.25 * min(rounds, 2))
+            own = self._call * (self._cost.curve.margin + SPARE * min(rounds, 2))
         else:
             own = self._cost.of_rows(mates + 1)
         return TOO_LATE if start + own > deadline else None

@@ -111,6 +111,10 @@ class Batcher:
         self._scheduler.remove_worker(worker)
         self._step_soon()
 
+    @property
+    def queued_bytes(self) -> int:
+        return self._queue.nbytes
+
     def is_busy(self, worker: Worker) -> bool:
         return worker in self._scheduler.calls
 
@@ -124,11 +128,13 @@ class Batcher:
             return
         drained = asyncio.get_running_loop().create_future()
         self._drained.append(drained)
+        self._scheduler.hurry = True
         self._step_soon()
         try:
             await drained
         finally:
             self._drained.remove(drained)
+            self._scheduler.hurry = bool(self._drained)
 
     def close(self, failure: Failure) -> None:
         """Fail every ticket that is left, and all that come later."""
@@ -205,7 +211,6 @@ class Batcher:
             self._step_soon()
             return
         scheduler, now = self._scheduler, self._clock()
-        scheduler.hurry = bool(self._drained)
         self._stepping = True
         try:
             wake = scheduler.step(now)

@@ -92,6 +92,7 @@ class RunningCall:
 
     def settle(self, index: int, result: Any) -> None:
         if not self.over:
+            self.streamed = True
             timing = Timing(self.size[0], self.started, self._owner.clock())
             self._owner.ledger.answer([self.tickets[index]], [result], timing)
 

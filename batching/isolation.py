@@ -140,7 +140,7 @@ def _deserves_another(ticket: Ticket, fault: Fault, restart_seconds: float) -> b
     if fault.trouble is Trouble.DIED:  # Something else may have killed the worker.
         ticket._strikes += 1
         return ticket._strikes < (3 if restart_seconds < CHEAP_RESTART else 2)
-    return fault.trouble is Trouble.TOO_LARGE and ticket.rows > 1
+    return fault.trouble is Trouble.TOO_LARGE and ticket.rows > 1 and not ticket.indivisible
 
 
 def _parts(suspects: int, lost_seconds: float, call_seconds: float) -> int:

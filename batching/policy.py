@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import ceil, inf
+from math import ceil, inf, sqrt
 from typing import Protocol
 
 from msgspec import Struct
@@ -145,7 +145,7 @@ class Adaptive:
         self._crowd = max(crowd, 0.9 * self._crowd)
         overlap = self._front_share > FRONT_BOUND and self._crowd >= 2 * LEAST_HALF
         self.start_at_rows = self._crowd / 2 if overlap else inf
-        window = RETURN_WINDOW * self._cost.curve.per_call / max(pool.workers, 1)
+        window = RETURN_WINDOW * self._cost.curve.per_call / sqrt(pool.workers or 1)
         if callers and window >= SHORTEST_WAIT:
             self._owed = self._still_owed(now, queue) + callers
             self._owed_key, queue.mark, queue.before_mark = key, now + window, 0

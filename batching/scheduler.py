@@ -83,8 +83,9 @@ class Scheduler:
         if now >= self.ledger.due:
             self.ledger.expire(now)
         timeout = self.limits.call_timeout
-        for call in [call for call in self.calls.values() if now >= call.heard_at + timeout]:
-            self._take_back(call)
+        if self.calls:
+            for call in [call for call in self.calls.values() if now >= call.heard_at + timeout]:
+                self._take_back(call)
         self._wake = inf
         while self.idle and self.queue.count and self._start_one(now):
             pass
@@ -115,6 +116,8 @@ class Scheduler:
             if call.kind is not Kind.WARM_UP and not call.streamed and timing.rows == call.size[0]:
                 self.policy.learn(call.size, now - call.started, self.clock() - answering_from)
         self._report(call, timing)
+        if self.idle or self.hurry:
+            self._advance()
 
     def failed(self, call: RunningCall, fault: Fault, *, stuck: bool = False) -> None:
         timing = self._end(call, None)
@@ -143,6 +146,7 @@ class Scheduler:
         for ticket, failure in verdicts:
             self.ledger.fail(ticket, failure)
         self._report(call, timing)
+        self._advance()
 
     def _pool(self) -> Pool:
         return Pool(len(self.workers), self._running, self.cap.rows, self.hurry)
@@ -229,7 +233,7 @@ class Scheduler:
             for ticket in batch:
                 self._queue_next_piece(ticket)
             batch = [ticket for ticket in batch if ticket._place is not None]
-        if len(batch) != 1 or batch[0].rows <= (rows := self._piece_rows(batch[0])):
+        if len(batch) != 1 or batch[0].indivisible or batch[0].rows <= (rows := self._piece_rows(batch[0])):
             return batch
         self._cutting = True
         if (piece := Whole(batch[0], self.ledger).cut(rows)) is None:
@@ -259,7 +263,6 @@ class Scheduler:
                 self._on_call(timing)
             except Exception:
                 log.exception("could not record a call")
-        self._advance()
 
     def _take_back(self, call: RunningCall) -> None:
         if call.over:

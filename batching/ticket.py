@@ -60,6 +60,7 @@ class Ticket(Struct, eq=False):
     priority: int = 0  # 1 is the highest; 0 means that none was given.
     sequence: Hashable | None = None  # One sequence's tickets run in order, on one worker, once.
     ends_sequence: bool = False
+    indivisible: bool = False  # Never cut: with more rows than the present cap, it runs alone.
     # The batcher's own. Give a subclass's fields by keyword.
     _place: Place | None = None  # None before it is accepted and once it has ended.
     _strikes: int = 0  # Workers that died while running it alone.

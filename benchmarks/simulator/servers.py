@@ -115,14 +115,15 @@ def best_window(scenario: Scenario) -> float:
     model, clients = scenario.model, scenario.load.clients
     ratios = (2.0, 1.5, 4.0, 0.0) if model.per_padded else (0.0,)
     share = -(-clients // scenario.replicas)
-    sizes = [size for size in SIZES if model.best_rows / 16 <= size <= 2 * model.best_rows]
-    sizes = [size for size in SIZES if size <= clients] if clients else sizes
-    size, wait, ratio = min(share or MAX_ROWS, model.best_rows), 0.002 if clients else 0.0, ratios[0]
+    sizes = [size for size in SIZES if size <= (clients or MAX_ROWS)]
+    size, wait = min(share or MAX_ROWS, model.best_rows), 0.002 if clients else 0.0
+    sizes = sorted({size, *sizes})
+    ratio = max(ratios, key=lambda r: max(window(scenario, size, w, r) for w in {wait, 0.0}))
     while True:
         before = window(scenario, size, wait, ratio)
-        ratio = max(ratios, key=lambda r: window(scenario, size, wait, r))
         wait = _climb(WAITS, wait, lambda w: window(scenario, size, w, ratio))  # noqa: B023
-        size = _climb(sorted({size, *sizes}), size, lambda s: window(scenario, s, wait, ratio))  # noqa: B023
+        size = _climb(sizes, size, lambda s: window(scenario, s, wait, ratio))  # noqa: B023
+        ratio = max(ratios, key=lambda r: window(scenario, size, wait, r))
         if (after := window(scenario, size, wait, ratio)) <= before * 1.001:
             return after
 

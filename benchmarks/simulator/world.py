@@ -105,43 +105,45 @@ class World:
         model, load, replicas = self.model, self.load, self.scenario.replicas
         self._chance, self._noise, self._server = Random(seed), Random(seed + 1), server
         self._timeout = 4 * model.best_call if load.deadlines else inf
-        self._served = self._turn = 0
+        self._turn = 0
         self._waited, self._start, self._last = 0.0, self.loop.now, self.loop.now
+        self._steady: list[float] = []
         per_round = model.best_rows * replicas
         if load.clients:
             self._left = total = max(300, 16 * load.clients)
             for _ in range(load.clients):
                 self.loop.call_later(self._chance.uniform(0, 2 * model.best_call), self._send)
         else:
-            self._left = total = int(min(max(2000, 24 * per_round * load.rate), 16_000))
+            self._left = total = int(min(max(2000, 24 * per_round * load.rate), 32_000))
             self._rate = load.rate * per_round / model.best_call
             self._arrive()
-        self._steady: list[float] = []
         while self._left or self.open:
             self.loop.run(1.0)
-        if load.clients:
-            # From the end of the first quarter until clients begin to stop, in whole calls.
+        if load.clients or load.deadlines:
+            # From the end of the first quarter until the load stops, in whole calls.
             times = self._steady
-            first = times[len(times) // 4]
-            return sum(time > first for time in times) / (times[-1] - first)
-        return self._served / total if load.deadlines else total / self._waited
+            if not times or (first := times[len(times) // 4]) == times[-1]:
+                return 0.0
+            end = max(times[-1], self._stopped - 2 * model.best_call)  # Later, if answers dried up.
+            return sum(time > first for time in times) / (end - first)
+        return total / self._waited
 
     def answered(self, request: Request) -> None:
         now = self.loop.now
         self.open -= 1
-        self._served += now <= request.deadline
+        if self._left and now <= request.deadline:
+            self._steady.append(now)
         self._waited += now - request.arrival
         if self.load.clients:
             self._turn = self._turn + 1 if now == self._last else 0
             self._last = now
-            if self._left:
-                self._steady.append(now)
-                self.loop.call_later(self._chance.uniform(2e-4, 6e-4) + 1e-5 * self._turn, self._send)
+            self.loop.call_later(self._chance.uniform(2e-4, 6e-4) + 1e-5 * self._turn, self._send)
 
     def _send(self) -> None:
         if self._left:
             now, length = self.loop.now, self.model.length(self._chance)
             self._left -= 1
+            self._stopped = now
             self.open += 1
             self._server.submit(Request(None, 1, 0, now, now + self._timeout, 0, length, world=self))
 
