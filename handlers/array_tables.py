@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import math
@@ -28,10 +27,13 @@ def read_table(body: bytes, hints: BodyHints, spec: InputSpec, limits: InputLimi
         return _read_columnar(body, hints, limits)
     if spec.dtype in ("str", "bytes"):
         raise UnsupportedMedia("a header cannot be told from a row of text; send this model JSON")
-    marked = body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF8))
-    # Numbers are ASCII, so an unknown encoding can only garble a header, which is dropped.
-    charset = parameters.get("charset") or (None if marked else "latin-1")
-    return _read_delimited(jsonio.decode_text(body, charset), limits)
+    try:
+        text = jsonio.decode_text(body, parameters.get("charset"))
+    except BadInput:
+        text = body.decode(
+            "latin-1"
+        )  # Numbers are ASCII, so this can only garble a header, which is dropped.
+    return _read_delimited(text, spec, limits)
 
 
 def _read_columnar(body: bytes, hints: BodyHints, limits: InputLimits) -> Any:
@@ -48,7 +50,7 @@ def _read_columnar(body: bytes, hints: BodyHints, limits: InputLimits) -> Any:
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _read_delimited(text: str, limits: InputLimits) -> list[list[Any]]:
+def _read_delimited(text: str, spec: InputSpec, limits: InputLimits) -> list[list[Any]]:
     if declared := _SEPARATOR_LINE.match(text):
         separator, text = declared[1], text[declared.end() :]
     else:
@@ -63,12 +65,16 @@ def _read_delimited(text: str, limits: InputLimits) -> list[list[Any]]:
     if all(len(cells) <= 1 for _, cells in records):
         _refuse_inner_blanks(records)
     records = [(line, cells) for line, cells in records if len(cells) > 1 or any(cells)]
-    if records and _is_header(records[0][1]):
-        if not records[0][1][0]:
-            raise BadInput("the first column has no name, like a saved index; send the table without it")
-        width = len(records.pop(0)[1])
-    else:
-        width = len(records[0][1]) if records else 0
+    if not records:
+        return []
+    has_header = _is_header(records[0][1])
+    if not any(cells[-1] for _, cells in records) and spec.shape != (len(records[0][1]),):
+        if not has_header and spec.shape != (len(records[0][1]) - 1,):
+            raise BadInput("every line ends in a separator; remove it, or write nan for a missing value")
+        records = [(line, cells[:-1]) for line, cells in records]
+    width = len(records[0][1])
+    if has_header and not records.pop(0)[1][0]:
+        raise BadInput("the first column has no name, like a saved index; send the table without it")
     decimal_comma = separator == ";" and any("," in cell for _, cells in records for cell in cells)
     rows = [_row(line, cells, width, decimal_comma) for line, cells in records]
     if len(rows) > 1 and width > 1 and records[0][1] == [str(position) for position in range(width)]:
@@ -103,6 +109,8 @@ def _is_header(cells: list[str]) -> bool:
 def _row(line: int, cells: list[str], width: int, decimal_comma: bool) -> list[Any]:
     if len(cells) != width:
         raise BadInput(f"line {line} has {len(cells)} cells, but the first line has {width}")
+    if not any(cells):
+        raise BadInput(f"line {line} has only separators; remove it, or write nan for missing values")
     row: list[Any] = []
     for column, cell in enumerate(cells, 1):
         # Beside decimal commas, a point would mark thousands.

@@ -78,7 +78,7 @@ class ArrayDecoder(Decoder):
             value = value[self._spec.name]
         array = self._array(value)
         single = array.ndim == len(self._spec.shape or ())
-        return self._decoded(array[None] if single else array, single)
+        return self._decoded(array[None] if single else np.atleast_1d(array), single)
 
     def from_rows(self, rows: list[Any]) -> Decoded:
         return self._pack(rows) or self._decoded(self._array(rows))

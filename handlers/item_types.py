@@ -84,7 +84,9 @@ class ItemType:
             self.fields |= choice.fields
             if all(other.names for other in self._choices):
                 self.names |= choice.names
-        self.is_bytes = schema.get("contentEncoding") == "base64" or any(c.is_bytes for c in self._choices)
+        self.is_bytes: bool = schema.get("contentEncoding") == "base64" or any(
+            c.is_bytes for c in self._choices
+        )
         self.is_text = self.names - {"null"} == {"string"} and not self.is_bytes
 
     def _part(self, schema: Any) -> ItemType:

@@ -23,6 +23,12 @@ encode = msgspec.json.Encoder(enc_hook=simplify).encode
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SCAN_BYTES = 1 << 20
+_SLIPS = {
+    ("//", "/*", "#"): "JSON has no comments",
+    ("```",): "remove the Markdown fence",
+    ("'", "\u2018", "\u201c"): "text needs plain double quotes",
+    ("True", "False", "None"): "write true, false and null in lower case",
+}
 
 
 def loads(body: bytes, limits: InputLimits) -> Any:
@@ -96,9 +102,8 @@ def _loads_leniently(body: bytes, limits: InputLimits) -> Any:
         if "\\u" in text:
             encode(value)
     except json.JSONDecodeError as error:
-        hint = "; send JSON Lines as application/x-ndjson" if error.msg == "Extra data" else ""
-        cause = error.msg.removesuffix(" at")
-        raise BadInput(f"invalid JSON at line {error.lineno}, column {error.colno}: {cause}{hint}") from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise BadInput(f"invalid JSON at {place}: {_cause(error)}") from None
     except RecursionError:
         raise _too_deep(limits) from None
     except UnicodeEncodeError:
@@ -108,6 +113,19 @@ def _loads_leniently(body: bytes, limits: InputLimits) -> Any:
     except ValueError:
         raise BadInput("invalid JSON: an integer has too many digits") from None
     return value
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """The parser says what it expected. For the commonest slips, say what it found instead."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 8]
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return f"a comma comes before the closing {after[0]}"
+    for starts, cause in _SLIPS.items():
+        if after.startswith(starts):
+            return cause
+    if error.msg == "Extra data":
+        return "more follows the first value; send JSON Lines as application/x-ndjson"
+    return error.msg.removesuffix(" at") + ("" if after else ", but the text ends")
 
 
 def _finite(text: str) -> float:

@@ -20,6 +20,8 @@ _TYPES_BY_SUFFIX = {
     "json": media_types.JSON,
     "jsonl": media_types.JSON_LINES,
     "msgpack": media_types.MSGPACK,
+    "npy": media_types.NPY,
+    "npz": media_types.NPZ,
     "parquet": media_types.PARQUET,
     "arrow": media_types.ARROW_FILE,
 }

@@ -73,8 +73,11 @@ def _portable_table(table: Any) -> Any:
 
     if table.ndim == 1:
         return copy(table).rename(label(table.name))
-    columns = {position: copy(column) for position, (_, column) in enumerate(table.items())}
-    frame = pd.DataFrame(columns, index=range(len(table)))
+    if all(dtype.kind in "biufM" for dtype in table.dtypes.tolist()):
+        frame = pd.DataFrame(table).copy().reset_index(drop=True)
+    else:
+        columns = {position: copy(column) for position, (_, column) in enumerate(table.items())}
+        frame = pd.DataFrame(columns, index=range(len(table)))
     return frame.set_axis([label(name) for name in table.columns.tolist()], axis=1)
 
 

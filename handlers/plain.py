@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import Iterator, Mapping, MappingView, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from pathlib import PurePath
 from typing import Any
 
@@ -67,9 +67,10 @@ def simplify(value: Any) -> Any:
         return array_to_list(to_array(value))
     if isinstance(value, str):
         return str.__str__(value)
-    for base in (float, int, bytes):
-        if isinstance(value, base):
-            return base(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, bytes):
+        return bytes(value)
     if hasattr(value, "model_dump"):
         return value.model_dump(by_alias=True)
     if is_media(value):
@@ -94,7 +95,7 @@ def simplify(value: Any) -> Any:
         return array_to_list(to_array(value))
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Sequence | MappingView | Iterator):
+    if isinstance(value, Sequence | Set | ValuesView | Iterator):
         return list(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be encoded")
 

@@ -171,7 +171,9 @@ class Results:
         if type(self.result) is list:
             return set(map(type, self.result))
         if self.is_table and self.is_named:
-            return {type(value) for row in self.values for value in row.values()}
+            dtypes = enumerate(self.result.dtypes.tolist())
+            loose = [at for at, dtype in dtypes if isinstance(dtype, np.dtype) and dtype.hasobject]
+            return {type(cell) for at in loose for cell in self.result.iloc[:, at].tolist()}
         lists = [column for column in self.columns.values() if isinstance(column, list)]
         return {kind for column in lists for kind in set(map(type, column))}
 

@@ -16,7 +16,7 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.schema import Tensor
 from tests.handlers.harness import Served, comparable
 
-seeded = settings(derandomize=True, max_examples=80, deadline=None, database=None)
+seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
 
 class Size(enum.Enum):

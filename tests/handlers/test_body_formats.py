@@ -52,6 +52,9 @@ def test_json_in_any_unicode_encoding(encoding, padding):
     [
         (b'{"a": 1,\n "b": }', "line 2, column 7"),
         (b" ", "empty"),
+        (b"[1,\n]", "comma"),
+        (b"{'a': 1}", "double quotes"),
+        (b"[1] // note", "comments"),
         (b"{}\n{}", "JSON Lines"),
         (b'"caf\xe9"', "not valid UTF-8"),
         (b'"\\ud800"', "surrogate"),
