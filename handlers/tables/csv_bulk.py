@@ -108,9 +108,9 @@ def _parse(
 
     stream = io.BytesIO(body)
     stream.seek(start)
-    options: dict[str, Any] = (
-        {"float_precision": "round_trip"} if pd.__version__.startswith(("2.", "3.0.")) else {}
-    )
+    options: dict[str, Any] = {"na_values": {place: [""] for place in guesses}}
+    if pd.__version__.startswith(("2.", "3.0.")):  # Later versions keep every digit by default.
+        options["float_precision"] = "round_trip"
     pieces: list[list[Any]] = [[] for _ in range(width)]
     rows = 0
     try:
@@ -121,7 +121,6 @@ def _parse(
             header=None,
             dtype={place: object for place in range(width) if place not in guesses},
             keep_default_na=False,
-            na_values={place: [""] for place in guesses},
             engine="c",
             low_memory=False,
             chunksize=max(_CHUNK_CELLS // width, 1024),

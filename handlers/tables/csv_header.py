@@ -134,16 +134,22 @@ def _first_header(rows: list[_Record]) -> int:
     widths = Counter(len(cells) for _, cells, _ in rows)
     width = max(widths, key=lambda width: (widths[width], width))
     for place, (line, cells, _) in enumerate(rows):
+        if _is_comment(cells):
+            continue
         below = [row for _, row, _ in rows[place + 1 :] if len(row) == width]
         unnamed = (column for column in range(1, width) if column >= len(cells) or not cells[column])
         if any(row[column] for column in unnamed for row in below):
             continue
         if place == 0 or not below or any(is_number(cell) for cell in cells):
             return 0
-        after_gap = line > rows[place - 1][0] + 1
+        after_gap = line > rows[place - 1][0] + 1 or _is_comment(rows[place - 1][1])
         lone_title = place == 1 and width > 2 and sum(map(bool, rows[0][1])) == 1
         return place if after_gap or lone_title or _numbers_below(cells, below) else 0
     return 0
+
+
+def _is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith("# ") and not any(cells[1:])
 
 
 def _numbers_below(cells: list[str], below: list[list[str]]) -> list[int]:
@@ -173,20 +179,15 @@ def _check_is_header(rows: list[_Record], place: int) -> None:
         )
     for later in range(place + 1, min(place + 8, len(rows) - 1)):
         line, cells, _ = rows[later]
-        after_gap = line > rows[later - 1][0] + 1
+        after_gap = line > rows[later - 1][0] + 1 or not any(rows[later - 1][1])
         if (later > place + 1 and not after_gap) or any(map(is_number, cells)):
             continue
-        words = [cells[column] for column in _numbers_below(cells, [row for _, row, _ in rows[later + 1 :]])]
-        if len(words) > 1 or (words and (after_gap or _UNIT.fullmatch(words[0]))):
+        below = [row for _, row, _ in rows[later + 1 :]]
+        if words := [cells[column] for column in _numbers_below(cells, below)]:
             raise BadInput(
                 f"line {line} has {listed(words)} above columns of numbers, like units or a second header; "
                 "keep one header row, or add ;header=present to the Content-Type if this line is data"
             )
-
-
-_UNIT = re.compile(
-    r"[(\[].*[)\]]|[%$\u20ac\xa3\xb0].?|[kmc\xb5]?[gmsl]|k?wh?|km/h|m/s|usd|eur|gbp|units?|years|pcs", re.I
-)
 
 
 def _style(separator: str, sample: list[list[str]], decimal: str) -> NumberStyle:

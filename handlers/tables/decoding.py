@@ -203,7 +203,7 @@ class FrameDecoder(Decoder):
             except BadCell as error:
                 line = f" (line {table.lines[error.row]})" if table.lines else ""
                 raise BadInput(f"row {error.row + 1}{line}, column {shown(names[place])}: {error}") from None
-        return pack(names, columns, table.index, table.single)
+        return pack(names, columns, table.labels, table.single)
 
 
 class SeriesDecoder(FrameDecoder):

@@ -17,7 +17,7 @@ from .schema import CATEGORY, NULLABLE, categories_of
 try:
     from pandas.api.internals import create_dataframe_from_blocks as _from_blocks
 except ImportError:  # Before pandas 3.
-    _from_blocks = None  # type: ignore[assignment]
+    _from_blocks = None
 
 _EXTENSIONS: dict[str, Any] = {name: pd.api.types.pandas_dtype(name) for name in NULLABLE.values()}
 if isinstance(_text := pd.Series(["text"]).dtype, pd.StringDtype):
@@ -64,7 +64,7 @@ def _packed(datas: Sequence[Rows]) -> bytearray:
 
 
 def _arrays(layout: Layout, datas: Sequence[Rows]) -> list[Any]:
-    records = np.frombuffer(_packed(datas), layout.record) if layout.record.itemsize else np.empty(0)
+    records: Any = np.frombuffer(_packed(datas), layout.record) if layout.record.itemsize else np.empty(0)
     objects = list(chain.from_iterable([data[2] for data in datas]))
     arrays: list[Any] = []
     seen = 0

@@ -6,8 +6,10 @@ the same values into the same bytes.
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from types import NoneType
 from typing import Annotated, Any, Literal
@@ -26,7 +28,7 @@ _Packer = Callable[[tuple[Any, ...]], Rows]
 _MAX_SHAPES = 512
 _MAX_SHAPE_COLUMNS = 2048
 _MAX_BODY = 64 << 10
-_INFERRED: dict[type, str] = {float: "float64", int: "int64", bool: "bool", str: "str"}
+_INFERRED: dict[type, str] = {float: "float64", int: "int64", bool: "bool", str: "str", NoneType: "float64"}
 _decode_flat = msgspec.json.Decoder(dict[str, float | int | str | bool | None]).decode
 _UNFIT = (msgspec.DecodeError, ValueError, RecursionError, OverflowError, struct.error)
 
@@ -34,16 +36,16 @@ _UNFIT = (msgspec.DecodeError, ValueError, RecursionError, OverflowError, struct
 def _accepted(type_name: str) -> tuple[type, ...]:
     """The Python types that a column takes with no conversion but `struct`'s."""
     if type_name in PACKED:
-        return (float, int) if type_name.startswith("float") else (bool,) if type_name == "bool" else (int,)
+        if type_name.startswith("float"):
+            return float, int, NoneType
+        return (bool,) if type_name == "bool" else (int,)
     return (str, NoneType) if type_name == "str" else ()
 
 
 def _getter(chosen: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    return (
-        itemgetter(*chosen)
-        if len(chosen) > 1
-        else itemgetter(slice(*chosen, chosen[0] + 1) if chosen else slice(0))
-    )
+    if len(chosen) > 1:
+        return itemgetter(*chosen)
+    return itemgetter(slice(chosen[0], chosen[0] + 1) if chosen else slice(0))
 
 
 def _packer(names: Sequence[Name], types: Sequence[str], chosen: Sequence[int], given: int) -> _Packer:
@@ -55,6 +57,13 @@ def _packer(names: Sequence[Name], types: Sequence[str], chosen: Sequence[int], 
     numbers = _getter(packed)
     others = _getter([place for place, name in zip(chosen, types, strict=True) if name not in PACKED])
     return lambda values: (key, pack(*numbers(values)), others(values), None)
+
+
+def _pack_with_gaps(packer: _Packer, gaps: list[int], values: tuple[Any, ...]) -> Rows:
+    filled = list(values)
+    for place in gaps:
+        filled[place] = math.nan
+    return packer(tuple(filled))
 
 
 class RowPacker:
@@ -121,7 +130,13 @@ class RowPacker:
         ]
         if any(given[place] not in _accepted(name) for name, place in zip(types, chosen, strict=True)):
             return None
-        return _packer(wanted, types, chosen, len(names))
+        packer = _packer(wanted, types, chosen, len(names))
+        gaps = [
+            place
+            for name, place in zip(types, chosen, strict=True)
+            if given[place] is NoneType and name in PACKED
+        ]
+        return partial(_pack_with_gaps, packer, gaps) if gaps else packer
 
     def reader(self, otherwise: Reader) -> Reader:
         """Reads a JSON body if it is one plain row, and hands any other to `otherwise`."""

@@ -32,7 +32,7 @@ class Table(NamedTuple):
     names: Sequence[Any] | None  # None if they came by position.
     columns: list[Any]  # Each is a source for `to_column`.
     rows: int
-    index: Sequence[Any] | None = None
+    labels: Sequence[Any] | None = None  # The caller's index.
     single: bool = False
     lines: Sequence[int] | None = None  # Where each row starts in a text file.
 
@@ -56,7 +56,7 @@ class Shaper:
         if orient == "split" and "data" in value:
             return self._from_split(value)
         if orient == "index" and all(isinstance(row, dict) for row in value.values()):
-            return self._from_records(list(value.values()))._replace(index=list(value))
+            return self._from_records(list(value.values()))._replace(labels=list(value))
         if orient == "columns" and all(nested):
             return self.from_columns(value)
         raise _not_oriented(orient)
@@ -144,7 +144,7 @@ class Shaper:
             isinstance(names, list) and all(type(name) in (str, int) for name in names)
         ):
             raise BadInput('"columns" must be a list of names')
-        return self._from_lists(data, names)._replace(index=checked_index(index, len(data)))
+        return self._from_lists(data, names)._replace(labels=checked_index(index, len(data)))
 
     def from_columns(self, value: dict[Any, Any]) -> Table:
         names, columns = list(value), list(value.values())

@@ -48,7 +48,7 @@ def to_dates(values: list[Any]) -> Column:
 
 def to_datetimes(values: list[Any], type_name: str) -> Column:
     """A time with an offset becomes UTC. One without is in the column's zone, if it has one."""
-    dtype = np.dtype(packed_dtype(type_name))
+    dtype: Any = np.dtype(packed_dtype(type_name))
     zone = zone_named(type_name.partition(", ")[2][:-1])
     unit = _NANOSECONDS[np.datetime_data(dtype)[0]]
     if zone in (None, UTC) and unit > 1 and (quick := _iso_array(values)) is not None:

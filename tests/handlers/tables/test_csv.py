@@ -88,6 +88,7 @@ def test_undeclared_cells(cells, expected):
 
 def test_one_column():
     assert column(Handler({"a": str}).csv('a\nHello, world\n""\n\nx;y')) == ["Hello, world", None, "x;y"]
+    assert column(Handler().csv("# by: Ann\n# on: Monday\na\n7")) == [7]
     assert column(Handler().csv("a\n1,5\n2,25")) == [1.5, 2.25]
 
 
@@ -127,6 +128,8 @@ def test_parameters_settle_what_is_ambiguous():
         (None, "a,b\n,kg\nx,2\ny,3", "line 2.*units"),
         (None, "By,Ann\nFor,Bob\n\na,b\nx,2", "line 4.*second header"),
         (None, "Exported,2024\nRows,1\n\na,b\n3,2", "line 4.*second header"),
+        (None, "Who,What\na,b\nx,2", "line 2.*second header"),
+        (None, 'Report\n""\na\n1\n2', "line 3.*second header"),
         (None, "5.1,3.5\n4.9,3.0", "header=absent"),
         (None, "a,a\n1,2", "appears twice"),
         (None, "a,b\nЩщдфыж,1".encode("cp1251"), "line 2.*encoding"),

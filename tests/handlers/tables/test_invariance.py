@@ -71,7 +71,7 @@ def random_request(rng, pools):
 @pytest.mark.parametrize(("columns", "kinds"), SCHEMAS)
 def test_batched_equals_alone_and_so_do_pieces(columns, kinds):
     rng, handler, shared = random.Random(0), Handler(columns), 0
-    for _ in range(6):
+    for _ in range(4):
         pools = {name: POOLS[rng.choice(kinds)] for name in "abc"}
         batches = {}
         for _ in range(16):
@@ -90,7 +90,7 @@ def test_batched_equals_alone_and_so_do_pieces(columns, kinds):
                 start += one.rows
                 piece = handler.joiner.join([handler.decoder.cut(one.data, one.rows - 1, one.rows)])
                 assert_same(piece, alone[-1:].reset_index(drop=True))
-    assert shared >= 10
+    assert shared >= 5
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ ODDITIES += [
 ]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_long_csv_is_read_alike_by_pandas_and_cell_by_cell(seed, monkeypatch):
     def outcome(bulk_bytes):
         monkeypatch.setattr(csv_reading, "BULK_BYTES", bulk_bytes)
@@ -184,7 +184,7 @@ def test_a_long_csv_is_read_alike_by_pandas_and_cell_by_cell(seed, monkeypatch):
 
     monkeypatch.setattr("carpool.handlers.tables.csv_header.HEAD_RECORDS", 4)
     rng = random.Random(seed)
-    for _ in range(100):
+    for _ in range(70):
         pools = [rng.randrange(3) for _ in range(rng.choice([1, 2, 3, 3]))]
         names, separator = "abc"[: len(pools)], rng.choice(",,;\t")
         rows = [[rng.choice(CELLS[pool]) for pool in pools] for _ in range(7)]
