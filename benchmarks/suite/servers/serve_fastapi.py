@@ -12,7 +12,10 @@ parse = shared.parser(orjson.loads)
 
 @app.post("/predict")
 async def predict(request: Request) -> Response:
-    answer = model(shared.stack([parse(await request.body())]))
+    try:
+        answer = model(shared.stack([parse(await request.body())]))
+    except ValueError as error:
+        return Response(str(error), 400)
     return Response(orjson.dumps(answer[0].tolist()), media_type="application/json")
 
 

@@ -1,5 +1,7 @@
 """MLServer with adaptive batching. The model runs in the server's own process, which is faster."""
 
+import asyncio
+
 import shared_model as shared
 import uvloop
 from mlserver import MLModel, MLServer, ModelSettings, Settings
@@ -16,7 +18,8 @@ class Predictor(MLModel):
         tensor = payload.inputs[0]
         text = tensor.datatype == "BYTES"
         batch = shared.stack(list(tensor.data)) if text else NumpyCodec.decode_input(tensor)
-        output = NumpyCodec.encode_output("y", self.model(batch))
+        answers = await asyncio.to_thread(self.model, batch) if shared.IN_THREAD else self.model(batch)
+        output = NumpyCodec.encode_output("y", answers)
         return InferenceResponse(model_name=self.name, outputs=[output])
 
 

@@ -6,6 +6,7 @@ Ray also opens one port on all interfaces: one reason why the suite runs in a ne
 
 # Ray reads its settings when it is imported.
 
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -42,7 +43,9 @@ class Predictor:
 
     @serve.batch(max_batch_size=shared.MAX_BATCH, batch_wait_timeout_s=shared.WAIT_MS / 1000)
     async def predict(self, rows: list[Any]) -> Any:
-        return self.model(shared.stack(rows)).tolist()
+        batch = shared.stack(rows)
+        answers = await asyncio.to_thread(self.model, batch) if shared.IN_THREAD else self.model(batch)
+        return answers.tolist()
 
     async def __call__(self, request: Request) -> Response:
         answer = await self.predict(self.parse(await request.body()))

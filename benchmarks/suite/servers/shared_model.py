@@ -26,6 +26,8 @@ WAIT_MS = float(os.environ.get("WAIT_MS", "0"))
 # Zero leaves a server's own default in place.
 DEADLINE_MS = int(os.environ.get("DEADLINE_MS", "0"))
 MAX_QUEUE = int(os.environ.get("MAX_QUEUE", "0"))
+# For servers whose model would otherwise block their event loop.
+IN_THREAD = os.environ.get("IN_THREAD") == "1"
 COLUMNS: list[str] = json.loads((ASSETS / "columns.json").read_text()) if MODEL == "forest" else []
 PHOTO_SIZE = (224, 224)
 

@@ -1,0 +1,91 @@
+"""Gets a model ready to be measured: its requests built, and its answers taken alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .answers import AnswerKey
+from .channel import Channel, Flight
+from .endpoint import Endpoint
+from .envelopes import answer_reader, wrap
+from .http import HttpChannel
+from .inputs import Input
+from .made_up import declared_inputs, make_up
+from .results import BenchError
+from .tensors import Spec
+
+ALONE_TIMEOUT_S = 60
+LEAST_LEARNING_S = 2
+
+
+@dataclass
+class Subject:
+    channel: Channel
+    key: AnswerKey
+    warnings: list[str]
+
+    @property
+    def rows_per_request(self) -> int:
+        """The most rows in one input, as the server counted them when each came alone."""
+        sizes = (reply.batch_size for reply in self.key.successes.values())
+        return max((int(size) for size in sizes if size and size.isdigit()), default=1) or 1
+
+
+async def prepare(
+    endpoint: Endpoint, given: Sequence[Input], tolerance: float | None, seconds: float
+) -> Subject:
+    inputs = given
+    needs_specs = not given or endpoint.protocol in ("v2", "v2-binary", "grpc")
+    specs = await _specs(endpoint) if needs_specs else []
+    if not given:
+        inputs, query = await make_up(endpoint, specs)
+        if not endpoint.parts.query:
+            endpoint = replace(endpoint, url=endpoint.url + query)
+
+    async def learn(chosen: Sequence[Input]) -> Subject:
+        channel, read = _connect(endpoint, chosen, specs)
+        key = AnswerKey(read, tolerance)
+        first = await key.learn(channel, max(seconds, LEAST_LEARNING_S), ALONE_TIMEOUT_S)
+        if not key.successes:
+            hint = "" if given or not first.status else ". Give a real input with --input"
+            what = f"did not answer {chosen[0].origin}" if first.status else "did not answer"
+            raise BenchError(f"{endpoint.shown} {what}: {first.describe()}{hint}")
+        return Subject(channel, key, _warnings(key, chosen, tolerance is not None))
+
+    subject = await learn(inputs)
+    if not given and subject.key.errors:  # Our own guesses are no reason to load a server with bad input.
+        subject = await learn([inputs[index] for index in subject.key.successes])
+    return subject
+
+
+async def _specs(endpoint: Endpoint) -> list[Spec]:
+    return await declared_inputs(endpoint)
+
+
+def _connect(
+    endpoint: Endpoint, inputs: Sequence[Input], specs: Sequence[Spec]
+) -> tuple[Channel, Callable[[Flight], Any]]:
+    requests = [wrap(item, endpoint, specs) for item in inputs]
+    return HttpChannel(endpoint.url, requests, endpoint.headers), answer_reader(endpoint.protocol)
+
+
+def _warnings(key: AnswerKey, inputs: Sequence[Input], checking: bool) -> list[str]:
+    warnings = []
+    if key.errors:
+        index, reply = next(iter(key.errors.items()))
+        warnings.append(
+            f"{len(key.errors):,} of {len(inputs):,} inputs fail even alone, such as {inputs[index].origin} "
+            f"({reply.describe()}). Under load, the same status counts as their right answer."
+        )
+    if key.varies:
+        warnings.append("The same input got different answers when sent alone, so answers are not checked.")
+    elif checking and key.checked < len(inputs):
+        warnings.append(
+            f"Answers are checked for the first {key.checked:,} of {len(inputs):,} inputs. "
+            "A longer --duration gives time to take more alone."
+        )
+    if key.all_alike:
+        warnings.append("Every input has the same answer, so one sent to the wrong caller would not show.")
+    return warnings
