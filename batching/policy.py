@@ -101,6 +101,8 @@ class Adaptive:
         self._owed_key: object = None
         self._echo = 0.5  # The share of such callers that has been coming back within the window.
         self._front_share = 0.0
+        self._answer_seconds = 0.0  # For one caller.
+        self._callers = 0
         self._crowd = 0.0  # Requests in the system when calls end.
         self._last_rows = 0
 
@@ -119,7 +121,9 @@ class Adaptive:
         lanes = flow.in_order(level)
         waiting, cap = queue.count - queue.held, self.cap(pool.max_rows)
         owed = self._still_owed(now, queue)
-        if self._echo < LIKELY or front_bound or flow.key != self._owed_key:
+        # Answering a crowd and reading it again takes time. Beyond a call's fixed cost, overlap wins.
+        slow_turnaround = 2 * self._answer_seconds * (waiting + owed) > cost.curve.per_call
+        if self._echo < LIKELY or front_bound or slow_turnaround or flow.key != self._owed_key:
             owed = 0
         share = ceil((waiting + pool.running + owed) / pool.workers)
         if waiting < share and queue.rows < cap and len(queue.flows) == 1 and not (pool.hurry or front_bound):
@@ -142,6 +146,7 @@ class Adaptive:
 
     def call_ended(self, now: float, queue: Queue, pool: Pool, key: object, callers: int) -> None:
         crowd = callers + pool.running + queue.count - queue.held
+        self._callers = callers
         self._crowd = max(crowd, 0.9 * self._crowd)
         overlap = self._front_share > FRONT_BOUND and self._crowd >= 2 * LEAST_HALF
         self.start_at_rows = self._crowd / 2 if overlap else inf
@@ -154,6 +159,8 @@ class Adaptive:
         cost = self._cost
         self._last_rows = size[0]
         self._front_share += 0.2 * (min(answering_seconds / max(seconds, 1e-6), 0.5) - self._front_share)
+        if self._callers:
+            self._answer_seconds += 0.1 * (answering_seconds / self._callers - self._answer_seconds)
         # A busy front hears late that a call has ended, which would look like a knee in the model's cost.
         if self._front_share > FRONT_BOUND and cost.trusted and seconds > cost.of_size(size):
             return
