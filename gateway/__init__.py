@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from carpool.handlers.tables.schema import Columns
 
     from .client.asynchronous import AsyncClient
+    from .client.errors import ClientError
     from .client.synchronous import Client
     from .models.context import Context
     from .models.declaration import model
@@ -30,6 +31,7 @@ __all__ = [
     "Audio",
     "BadInput",
     "Client",
+    "ClientError",
     "Columns",
     "Context",
     "Pixels",
@@ -46,6 +48,7 @@ __all__ = [
 _HOMES = {
     "DONE": "models.generating",
     "AsyncClient": "client.asynchronous",
+    "ClientError": "client.errors",
     "Client": "client.synchronous",
     "batched": "sidecar.batched",
     "lambda_handler": "server.aws_lambda",

@@ -175,6 +175,6 @@ def serving(folder, *arguments, source=None, env=None, lane="express", **options
         command = [*CARPOOL, "serve", *arguments, "--port", "0"]
     else:
         write(folder, "app.py", f"import carpool\napp = carpool.create_app(*{list(map(str, arguments))!r})")
-        command = [sys.executable, "-m", "uvicorn", "app:app", "--port", "0", "--no-access-log"]
+        command = [sys.executable, "-m", "uvicorn", "app:app", "--port=0", "--no-access-log", "--http=h11"]
     with Server(command, folder, env) as server:
         yield server.wait_ready()

@@ -35,7 +35,9 @@ class DecodeQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    async def run(self, work: Callable[[], Result], nbytes: int, deadline: float) -> Result:
+    async def run(
+        self, work: Callable[[], Result], nbytes: int, deadline: float, priority: int = 0
+    ) -> Result:
         """The work's result. Raises `Failed` if it is refused or its deadline passes."""
         self._admit(nbytes, deadline)
         loop = asyncio.get_running_loop()
@@ -44,7 +46,7 @@ class DecodeQueue:
         self._bytes += nbytes
         try:
             async with asyncio.timeout(deadline - time.monotonic()), self._slots:
-                await self._wait_for_room(deadline)
+                await self._wait_for_room(deadline, priority)
                 began = time.monotonic()
                 result = await loop.run_in_executor(self._pool, work)
                 self._learn(time.monotonic() - began)
@@ -78,13 +80,15 @@ class DecodeQueue:
             return
         raise Failed(Failure(Cause.REFUSED, reason, retry_after=wait))
 
-    async def _wait_for_room(self, deadline: float) -> None:
+    async def _wait_for_room(self, deadline: float, priority: int) -> None:
         """A decoded photo is many times its file, so bodies wait undecoded while the model is behind."""
         if self._batcher is None:
             return
-        while self._batcher.snapshot().queued_bytes > self._options.max_queue_bytes // 2:
+        while self._batcher.queued_bytes > self._options.max_queue_bytes // 2:
             await asyncio.sleep(_ROOM_POLL_SECONDS)
-        if self._batcher.overloaded and (refusal := self._batcher.refusal(time.monotonic(), deadline, 0)):
+        if self._batcher.overloaded and (
+            refusal := self._batcher.refusal(time.monotonic(), deadline, 0, priority)
+        ):
             raise Failed(refusal)
 
     def _learn(self, seconds: float) -> None:

@@ -51,6 +51,7 @@ class Protocol(ABC):
 
     model: ServedModel | None = None  # If the head names it.
     inline_bytes: int = 64 << 10  # A longer body is parsed on a thread.
+    priority_in_body = False
     error_event = b""  # Lines that go before the data of an error that ends a stream.
 
     @abstractmethod

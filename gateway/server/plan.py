@@ -56,8 +56,10 @@ class Plan:
             raise HttpError(503, "the server is shutting down")
         self.protocol = protocol = kind(registry, head, place)
         self._model = model = protocol.model
-        timeout = read_terms(head.headers).timeout if "x-timeout-ms" in head.headers else None
-        self._timeout = min(timeout or math.inf, registry.timeout if model is None else model.timeout)
+        terms = read_terms(head.headers)
+        # A protocol whose bodies can carry a priority is refused early only if even the highest would be.
+        self._priority = terms.priority or int(kind.priority_in_body)
+        self._timeout = min(terms.timeout or math.inf, registry.timeout if model is None else model.timeout)
         self._inline_bytes = protocol.inline_bytes if self._encoding == "identity" else -1
 
     def start(self, body: bytes, caller: Caller) -> None:
@@ -70,7 +72,7 @@ class Plan:
                 self._allowance.spend()
             # Under overload most requests are refused, so that must cost less than decoding them.
             if model is not None and model.batcher.overloaded:
-                refusal = model.batcher.refusal(arrival, arrival + self._timeout, len(body))
+                refusal = model.batcher.refusal(arrival, arrival + self._timeout, len(body), self._priority)
                 if refusal is not None:
                     return self.turn_away(status_of(refusal), refusal, caller)
             if len(body) > self._inline_bytes:
@@ -101,7 +103,8 @@ class Plan:
     async def _start_slowly(self, body: bytes, arrival: float, caller: Caller) -> None:
         queue = self._service.registry.decoding if self._model is None else self._model.decoding
         try:
-            inference, size = await queue.run(partial(self._parse, body), len(body), arrival + self._timeout)
+            work, deadline = partial(self._parse, body), arrival + self._timeout
+            inference, size = await queue.run(work, len(body), deadline, self._priority)
             kind = EventJob if inference.streams else HttpJob
             job = kind.submit(inference, arrival, size, (self, caller))
         except asyncio.CancelledError:

@@ -1,0 +1,74 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+import carpool
+from carpool.errors import StartupError
+from tests.serving import Server, serving, write
+
+
+def test_a_decorated_model_stays_callable():
+    @carpool.model(max_batch_size=2)
+    def double(numbers):
+        return [2 * n for n in numbers]
+
+    assert double([1, 2, 3]) == [2, 4, 6]
+
+
+def test_a_script_serves_its_own_model_from_a_worker_even_with_no_main_guard(tmp_path):
+    script = """
+    import os, carpool
+
+    @carpool.model
+    def pid(items):
+        return [os.getpid()] * len(items)
+
+    carpool.serve(pid, port=0)
+    """
+    with Server([sys.executable, write(tmp_path, "script.py", script)], tmp_path) as server:
+        assert server.wait_ready().post("/pid", json=1).json() == server.children()[0].pid
+
+
+def test_a_model_that_cannot_be_imported_runs_on_a_thread_in_a_mounted_app():
+    @carpool.model
+    def pid(items):
+        return [os.getpid()] * len(items)
+
+    outer = FastAPI()
+    outer.mount("/ml", carpool.create_app(pid))
+    with TestClient(outer) as client:
+        assert client.post("/ml/pid", json=1).json() == os.getpid()
+        assert client.get("/ml/readyz").status_code == 200
+
+
+def test_create_app_refuses_options_that_it_would_have_to_ignore():
+    with pytest.raises(StartupError, match="port"):
+        carpool.create_app("carpool.demo:shout", port=1)
+
+
+def test_every_curl_line_of_the_demos_banner_works(tmp_path):
+    with serving(tmp_path, "--demo") as server:
+        lines = re.findall(r"curl .*", server.log)
+        answers = [subprocess.check_output(f"{line} -sf --noproxy '*'", shell=True) for line in lines]
+        assert answers == [b'"HELLO"', b"10.0", b"10.0"]
+
+
+def test_every_export_exists_and_importing_the_package_loads_no_heavy_library():
+    assert all(getattr(carpool, name) is not None for name in carpool.__all__)
+    code = "import sys, carpool; carpool.model; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {
+        "pandas",
+        "PIL",
+        "fastapi",
+        "torch",
+        "transformers",
+        "onnxruntime",
+        "sklearn",
+        "grpc",
+    }
