@@ -1,0 +1,44 @@
+"""Makes a request ready for its model's queue."""
+
+from __future__ import annotations
+
+from carpool.handlers.forms import ReplyForm
+
+from ...models.job import Inference, Terms
+from ...models.served import ServedModel
+from .content_types import REQUEST_TYPES, content_type_in
+from .inputs import read_inputs, sample_names
+from .messages import Request, flag_in
+from .outputs import PLAIN, Asked, Wanted, read_wishes
+from .shared_memory import SharedMemory
+from .terms import model_parameters, request_terms
+
+TENSORS = ReplyForm("tensors")
+FLAT = TENSORS
+
+
+def to_inference(
+    model: ServedModel, request: Request, terms: Terms, memory: SharedMemory, binary: bool = False
+) -> Inference:
+    """Its state is a `Wanted`. With `binary`, that is how outputs go unless the request says otherwise."""
+    parameters = request.parameters or {}
+    terms = request_terms(terms, request.id, parameters)
+    encoded = model_parameters(model, parameters)
+    content_type = content_type_in(parameters, REQUEST_TYPES)
+    uses_codecs = content_type or any(
+        tensor.parameters and tensor.parameters.get("content_type") for tensor in request.inputs
+    )
+    binary = flag_in(parameters, "binary_data_output", binary)
+    wanted = Wanted(
+        read_wishes(request, binary, memory),
+        Asked(binary),
+        "STRING" if any(tensor.datatype == "STRING" for tensor in request.inputs) else "BYTES",
+        content_type if uses_codecs else None,
+        tuple(sample_names(model, request)),
+    )
+    form = FLAT if wanted == PLAIN else TENSORS
+    if wanted.named:
+        form = ReplyForm("tensors", outputs=tuple(wanted.named))
+    return Inference(
+        model, read_inputs(model, request, content_type, memory), form, terms, encoded, False, wanted
+    )

@@ -1,0 +1,175 @@
+"""`infer` and `infer_stream`: tensors as JSON, or as bytes that follow the JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from carpool.handlers import jsonio
+from carpool.handlers.compression import compress
+from carpool.handlers.errors import BadInput
+from carpool.handlers.results import SOLE_OUTPUT
+from carpool.handlers.tensors import object_array, show
+
+from ...models.job import Inference, Terms
+from ...models.registry import Registry
+from ...models.served import ServedModel
+from ..base import MAX_REQUEST_ID_CHARS, Head, Protocol, Reply, read_terms
+from . import quick
+from .inference import FLAT, to_inference
+from .inputs import takes_only_numbers
+from .messages import Input, Request, convert, count_in
+from .outputs import PLAIN, output_tensors, reply_parameters
+from .shared_memory import shared_memory_of
+from .tensors import DATATYPES, pack_tensor
+from .terms import new_id
+
+JSON_LENGTH = "inference-header-content-length"
+# Both are done on the event loop, where more would hold up other callers.
+MAX_COMPRESSED_BYTES = 2 << 20
+_INLINE_BINARY_BYTES = 4 << 20
+
+_encode = jsonio.encode
+
+
+class Infer(Protocol):
+    model: ServedModel
+    streams = False
+
+    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+        self.model = model = registry.find(place["name"], place.get("version"))
+        self._terms = read_terms(head.headers)
+        self._memory = shared_memory_of(registry)
+        self._json_length = _json_length(head.headers)
+        self._quick = quick.quick_reader(model) if self._json_length is None else None
+        # Most clients list every coding that they know, unasked. One that names just one means it.
+        coding = head.headers.get("accept-encoding", "").strip().lower()
+        self._coding = coding if coding in ("gzip", "deflate") and not self.streams else None
+        self._opening = b'{"model_name":%b,"model_version":%b,"id":' % (
+            _encode(model.name),
+            _encode(model.version),
+        )
+        self.inline_bytes = model.decoder.inline_bytes
+        if takes_only_numbers(model):
+            if self._json_length is not None and self._json_length <= self.inline_bytes:
+                self.inline_bytes = _INLINE_BINARY_BYTES
+        elif registry.settings.server.allow_shared_memory:
+            self.inline_bytes = -1  # A short body may point to much that is slow to decode.
+
+    def parse(self, body: bytes) -> Inference:
+        if self._quick is not None and len(body) <= quick.MAX_BODY_BYTES and (read := self._quick(body)):
+            decoded, request_id = read
+            if not request_id or len(request_id) <= MAX_REQUEST_ID_CHARS:
+                given = self._terms
+                request_id = request_id or given.id or new_id()
+                terms = Terms(request_id, given.timeout, given.priority, None, given.headers)
+                return Inference(self.model, decoded, FLAT, terms, "", self.streams, PLAIN)
+        length = self._json_length
+        if length == 0:
+            return self._start(Request([_raw_input(self.model, body)]), binary=True)
+        if length is not None and length > len(body):
+            raise BadInput(f"{JSON_LENGTH} is {length}, but the body has only {len(body)} bytes")
+        value = jsonio.loads(body[:length], self.model.limits)
+        return self.parse_json(value, memoryview(body)[len(body) if length is None else length :])
+
+    def parse_json(self, value: Any, rest: memoryview) -> Inference:
+        request = convert(value, Request)
+        _deal_out(rest, request.inputs)
+        return self._start(request, binary=False)
+
+    def _start(self, request: Request, binary: bool) -> Inference:
+        inference = to_inference(self.model, request, self._terms, self._memory, binary)
+        if self.streams:
+            wanted = inference.state
+            if wanted.otherwise.binary or any(one.binary or one.window for one in wanted.named.values()):
+                raise BadInput("a stream's events are JSON, so outputs cannot be binary or in shared memory")
+            inference.streams = True
+        return inference
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        if type(result) is tuple:
+            dtype, shape, data = result
+            request_id = _encode(inference.terms.id)
+            reply = Reply(b"%b%b%b%b}]}" % (self._opening, request_id, _sole_output(dtype, shape), data))
+        else:
+            reply = self.render_result(inference, result)
+        if self._coding is not None and len(reply.body) <= MAX_COMPRESSED_BYTES:
+            reply.body = compress(reply.body, self._coding)
+            reply.headers = [*reply.headers, ("content-encoding", self._coding)]
+        return reply
+
+    def render_result(self, inference: Inference, result: Any) -> Reply:
+        tensors = output_tensors(result, inference.state, self.model.options.labels)
+        outputs, blobs = [], []
+        for tensor in tensors:
+            output: dict[str, Any] = {
+                "name": tensor.name,
+                "datatype": tensor.datatype,
+                "shape": tensor.array.shape,
+            }
+            if tensor.binary and not tensor.is_shared:
+                blobs.append(pack_tensor(tensor.array))
+                tensor.parameters["binary_data_size"] = len(blobs[-1])
+            elif not tensor.is_shared:
+                output["data"] = tensor.array.ravel().tolist()
+            if tensor.parameters:
+                output["parameters"] = tensor.parameters
+            outputs.append(output)
+        parameters = reply_parameters(tensors, inference.state)
+        text = b'%b%b%b,"outputs":%b}' % (
+            self._opening,
+            _encode(inference.terms.id),
+            b',"parameters":' + _encode(parameters) if parameters else b"",
+            _encode(outputs),
+        )
+        if not blobs:
+            return Reply(text)
+        return Reply(b"".join([text, *blobs]), "application/octet-stream", [(JSON_LENGTH, str(len(text)))])
+
+
+class InferStream(Infer):
+    streams = True
+
+
+@lru_cache(maxsize=1024)
+def _sole_output(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """All between a reply's id and its data."""
+    outline = _encode({"name": SOLE_OUTPUT, "datatype": DATATYPES[dtype], "shape": shape})
+    return b',"outputs":[%b,"data":' % outline[:-1]
+
+
+def _json_length(headers: Mapping[str, str]) -> int | None:
+    text = headers.get(JSON_LENGTH)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise BadInput(f"header {JSON_LENGTH} must be a number of bytes; got {text[:40]!r}")
+    return None if text is None else int(text)
+
+
+def _deal_out(rest: memoryview, inputs: list[Input]) -> None:
+    """Give each binary input its part of what follows the JSON."""
+    for tensor in inputs:
+        if tensor.parameters and tensor.parameters.get("binary_data_size") is not None:
+            name, size = show(tensor.name), count_in(tensor.parameters, "binary_data_size")
+            if tensor.data is not None:
+                raise BadInput(f"input {name} has both data and binary_data_size")
+            if size > len(rest):
+                raise BadInput(
+                    f"input {name} has binary_data_size {size}, but {len(rest)} bytes are left "
+                    f"after the JSON, whose length goes in {JSON_LENGTH}"
+                )
+            tensor.data, rest = rest[:size], rest[size:]
+    if len(rest):
+        raise BadInput(f"{len(rest)} bytes at the body's end belong to no input's binary_data_size")
+
+
+def _raw_input(model: ServedModel, body: bytes) -> Input:
+    """A body with no JSON at all, whose type and shape the model must declare."""
+    spec, *others = model.signature.inputs
+    if not others and (spec.kind in ("json", "image", "audio", "bytes") or spec.dtype in ("str", "bytes")):
+        return Input(spec.name, [1], "BYTES", object_array([body]))
+    if others or spec.dtype is None or spec.shape is None or not math.prod(spec.shape):
+        raise BadInput(f"{JSON_LENGTH} 0 needs a model with one input, of declared dtype and shape")
+    shape = [1 if -1 in spec.shape else -1, *spec.shape]
+    return Input(spec.name, shape, DATATYPES[spec.dtype], memoryview(body))
