@@ -73,7 +73,8 @@ def long_files(rows: int) -> None:
         "count": RANDOM.integers(0, 100, rows),
     }
     frames = {
-        "4 numbers, 2 texts": pd.DataFrame(mixed),
+        "4 numbers, a city": pd.DataFrame(mixed).drop(columns="zip"),
+        "4 numbers, a city, a postcode": pd.DataFrame(mixed),
         "10 full floats": pd.DataFrame(RANDOM.normal(size=(rows, 10))).add_prefix("x"),
         "10 small ints": pd.DataFrame(RANDOM.integers(0, 1000, (rows, 10))).add_prefix("x"),
     }

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,14 +50,20 @@ def read_bulk(
         if (header.names is None or header.names[place])
         and (guess := _guess([row[place] for row in sample], types.get(place), header, mark))
     }
-    columns = _parse(body, start, separator, mark, width, guesses, limits)
-    if columns is None:
+    sizes = {
+        place: size
+        for place in range(width)
+        if place not in guesses and (size := _fixed_size([row[place] for row in sample]))
+    }
+    parse = partial(_parse, body, start, separator, mark, width, limits)
+    if (columns := parse(guesses, sizes)) is None:
         return None
-    if unfit := [
-        place for place, guess in guesses.items() if not _fits(columns[place], guess, types.get(place))
-    ]:
-        guesses = {place: guess for place, guess in guesses.items() if place not in unfit}
-        if (columns := _parse(body, start, separator, mark, width, guesses, limits)) is None:
+    fitting = {
+        place: guess for place, guess in guesses.items() if _fits(columns[place], guess, types.get(place))
+    }
+    if fitting != guesses or any(columns[place] is None for place in sizes):
+        guesses = fitting
+        if (columns := parse(guesses, {})) is None:
             return None
     # What the file holds and its text columns do not lies between cells, or in the columns of numbers.
     texts = [(column, _text_codes(column)) for column in columns if type(column) is list]
@@ -95,15 +102,26 @@ def _guess(cells: list[str], declared: str | None, header: Header, mark: str) ->
     return None if None in numbers else "i"
 
 
+def _fixed_size(cells: list[str]) -> int:
+    """Bytes enough for a column of short and mostly distinct texts, such as ids; 0 for any other.
+
+    pandas reads those three times as fast into an array of bytes as into strings, which it interns.
+    """
+    longest = max(len(cell.encode()) for cell in cells)
+    return 2 * longest + 4 if longest <= 40 and 2 * len(set(cells)) > len(cells) else 0
+
+
 def _parse(
     body: bytes,
     start: int,
     separator: str,
     mark: str,
     width: int,
-    guesses: dict[int, str],
     limits: InputLimits,
+    guesses: dict[int, str],
+    sizes: dict[int, int],
 ) -> list[Any] | None:
+    """A column is None if it did not hold what was guessed."""
     import pandas as pd
 
     stream = io.BytesIO(body)
@@ -111,6 +129,9 @@ def _parse(
     options: dict[str, Any] = {"na_values": {place: [""] for place in guesses}}
     if pd.__version__.startswith(("2.", "3.0.")):  # Later versions keep every digit by default.
         options["float_precision"] = "round_trip"
+    dtypes: Any = {place: object for place in range(width) if place not in guesses}
+    dtypes |= {place: f"S{size}" for place, size in sizes.items()}
+    cut_short = set()
     pieces: list[list[Any]] = [[] for _ in range(width)]
     rows = 0
     try:
@@ -119,7 +140,7 @@ def _parse(
             sep=separator,
             decimal=mark,
             header=None,
-            dtype={place: object for place in range(width) if place not in guesses},
+            dtype=dtypes,
             keep_default_na=False,
             engine="c",
             low_memory=False,
@@ -135,12 +156,30 @@ def _parse(
                 for place, (_, column) in enumerate(chunk.items()):
                     if place in guesses:
                         pieces[place].append(column.to_numpy())
-                    else:
+                    elif place not in sizes:
                         pieces[place] += column.tolist()
+                    elif (cells := _decoded(column.to_numpy(), sizes[place])) is not None:
+                        pieces[place] += cells
+                    else:
+                        cut_short.add(place)
     except (ValueError, OverflowError):
         return None
     check_size(rows, width, limits)
-    return [_joined(found) if place in guesses else found for place, found in enumerate(pieces)]
+    return [
+        None if place in cut_short else _joined(found) if place in guesses else found
+        for place, found in enumerate(pieces)
+    ]
+
+
+def _decoded(array: Any, size: int) -> list[str] | None:
+    codes = np.ascontiguousarray(array, f"S{size}").view(np.uint8).reshape(-1, size)
+    if codes[:, -1].any():
+        return None
+    kept = codes != 0
+    kept[:, -1] = True  # One zero byte ends each cell.
+    cells: list[str] = codes[kept].tobytes().decode().split("\0")
+    cells.pop()
+    return cells
 
 
 def _joined(arrays: list[Any]) -> Any:

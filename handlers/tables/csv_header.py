@@ -193,7 +193,7 @@ def _check_is_header(rows: list[_Record], place: int) -> None:
 def _style(separator: str, sample: list[list[str]], decimal: str) -> NumberStyle:
     if decimal:
         return NumberStyle(_MARKS[decimal], decimal == "comma", _FIX)
-    cells = [cell for row in sample for cell in row]
+    cells = {cell for row in sample for cell in row}
     if separator != ";" and not any("," in cell and is_number(cell) for cell in cells):
         points = any("." in cell and decimal_marks([cell]) for cell in cells)
         return NumberStyle("." if points else None, False, _FIX)

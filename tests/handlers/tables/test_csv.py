@@ -161,3 +161,8 @@ def test_limits_and_workbooks():
         Handler(["a"], max_inflated_bytes=1 << 16).csv("a" + "," * 1000 + "\n" + "1\n" * 1000)
     with pytest.raises(UnsupportedMedia, match="save the sheet as CSV"):
         Handler().read(b"PK\x03\x04rest", "application/vnd.ms-excel")
+
+
+def test_a_late_long_text_is_never_cut_short():
+    texts = [f"id{number}" for number in range(30_000)] + ["é" * 50]
+    assert column(Handler().csv("a,b\n" + "".join(f"{text},1\n" for text in texts))) == texts
