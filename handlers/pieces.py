@@ -27,7 +27,8 @@ class Piece(Struct):
 
 def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[Any] | None) -> Piece:
     if results.is_table:
-        result = _portable_table(results.result.iloc[rows])
+        table = results.result
+        result = _portable_table(table if rows == slice(0, len(table)) else table.iloc[rows])
     else:
         columns = {name: _portable(column[rows], form) for name, column in results.columns.items()}
         result = columns if results.is_named else next(iter(columns.values()))
@@ -71,14 +72,22 @@ def _portable_table(table: Any) -> Any:
     def label(name: Any) -> Any:
         return tuple(map(label, name)) if type(name) is tuple else _portable_cell(name)
 
+    names, dtypes = (
+        ([table.name], [table.dtype]) if table.ndim == 1 else (table.columns.tolist(), table.dtypes.tolist())
+    )
+    if (
+        type(table) in (pd.DataFrame, pd.Series)
+        and not table.attrs
+        and all(type(name) in JSON_SCALARS for name in names)
+        and all(dtype.kind in "biufM" or isinstance(dtype, pd.StringDtype) for dtype in dtypes)
+    ):
+        table = table.copy()
+        table.index = pd.RangeIndex(len(table))
+        return table
     if table.ndim == 1:
         return copy(table).rename(label(table.name))
-    if all(dtype.kind in "biufM" for dtype in table.dtypes.tolist()):
-        frame = pd.DataFrame(table).copy().reset_index(drop=True)
-    else:
-        columns = {position: copy(column) for position, (_, column) in enumerate(table.items())}
-        frame = pd.DataFrame(columns, index=range(len(table)))
-    return frame.set_axis([label(name) for name in table.columns.tolist()], axis=1)
+    columns = {position: copy(column) for position, (_, column) in enumerate(table.items())}
+    return pd.DataFrame(columns, index=range(len(table))).set_axis(list(map(label, names)), axis=1)
 
 
 def merge(pieces: Sequence[Piece]) -> tuple[Results, list[Any] | None]:
@@ -87,7 +96,8 @@ def merge(pieces: Sequence[Piece]) -> tuple[Results, list[Any] | None]:
     if all(piece.labels is not None for piece in pieces):
         labels = concat_list(piece.labels or () for piece in pieces)
     first = parts[0]
-    if any(_outline(part) != _outline(first) for part in parts):
+    outline = _outline(first)
+    if any(_outline(part) != outline for part in parts):
         raise BadResult("the model returned different outputs for different pieces of one request")
     if first.is_table:
         return Results(_merge_tables([part.result for part in parts])), labels
@@ -119,7 +129,8 @@ def _merge_tables(tables: list[Any]) -> Any:
     first = tables[0]
     if first.ndim == 1:
         return merge_series(tables)
-    if all(table.dtypes.tolist() == first.dtypes.tolist() for table in tables):
+    dtypes = first.dtypes.tolist()
+    if all(table.dtypes.tolist() == dtypes for table in tables):
         return pd.concat(tables, ignore_index=True)
     columns = [merge_series([table.iloc[:, at] for table in tables]) for at in range(first.shape[1])]
     return pd.concat(columns, axis=1).set_axis(first.columns, axis=1)
