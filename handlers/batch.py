@@ -97,14 +97,18 @@ class BatchHandler:
         answers: list[Any] = []
         encode = jsonio.encode
         values: list[Any] | None = None
+        flat: _Flat | None = None
         last_form, keeps_single, start = None, False, 0
         for data, rows, single, form, _ in requests:
             if form is not last_form and form != last_form:
                 last_form, keeps_single = form, form.layout == "native"
                 values = _json_values(results, form)
+                flat = _Flat(result) if _Flat.suits(result, form) else None
             stop = start + rows
-            body = None
-            if values is not None:
+            body: Any = None
+            if flat is not None:
+                body = flat.rows(start, stop)
+            elif values is not None:
                 try:
                     body = encode(values[start] if single and keeps_single else values[start:stop])
                 except Exception:  # The general way may yet manage, or else says what is wrong.
@@ -135,6 +139,24 @@ class BatchHandler:
         if position is None:
             return None
         return self._joiners[position].labels(data if len(self._joiners) == 1 else data[position])
+
+
+class _Flat:
+    """The "flat" layout. Pickling an array for each request would cost more than all the rest of it."""
+
+    def __init__(self, array: Any) -> None:
+        self._dtype, self._row_shape = array.dtype.name, array.shape[1:]
+        self._width = array.size // len(array)
+        self._values = array.ravel().tolist()
+
+    @staticmethod
+    def suits(result: Any, form: ReplyForm) -> bool:
+        is_numeric = type(result) is np.ndarray and result.dtype.kind in "biuf" and result.itemsize <= 8
+        return form.layout == "flat" and is_numeric and not (form.part or form.outputs or form.nan_tokens)
+
+    def rows(self, start: int, stop: int) -> tuple[str, tuple[int, ...], bytes]:
+        values = self._values[start * self._width : stop * self._width]
+        return self._dtype, (stop - start, *self._row_shape), jsonio.encode(values)
 
 
 def _json_values(results: Results, form: ReplyForm) -> list[Any] | None:

@@ -32,8 +32,8 @@ class InputSpec(Struct, frozen=True):
 class InputLimits(Struct, frozen=True):
     max_json_depth: int = 128
     max_tensor_elements: int = 100_000_000
-    max_image_pixels: int = 200_000_000
-    max_inflated_bytes: int = 256 << 20
+    max_image_pixels: int = 250_000_000
+    max_inflated_bytes: int = 512 << 20
 
 
 class BodyHints(Struct, frozen=True):

@@ -38,7 +38,7 @@ def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[
 def _portable(column: Column, form: ReplyForm) -> Column:
     if not isinstance(column, list):
         return column.copy()
-    if form.layout == "tensors":
+    if form.layout in ("tensors", "flat"):
         column = list(map(media_as_bytes, column))
     return [entry if type(entry) in JSON_SCALARS else _portable_entry(entry) for entry in column]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from types import NoneType
 from typing import Any
 
 import msgspec
@@ -47,10 +48,19 @@ def reply_format(accept: str) -> str:
 
 def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels: Sequence[Any] | None) -> Any:
     if form.layout == "native":
-        return _native(results, rows, single, form, labels)
+        try:
+            return _native(results, rows, single, form, labels)
+        except NotAcceptable:
+            if media_types.JSON not in form.accept or not media_types.negotiate(
+                form.accept, [media_types.JSON]
+            ):
+                raise
+            return _native(
+                results, rows, single, msgspec.structs.replace(form, accept=media_types.JSON), labels
+            )
     if form.layout == "values":
         return plain(results.values[rows])
-    if form.layout == "tensors":
+    if form.layout in ("tensors", "flat"):
         return {name: _tensor(column[rows]) for name, column in results.columns.items()}
     columns = {name: _with_b64(name, column[rows]) for name, column in results.columns.items()}
     if len(columns) == 1 and not (results.is_table and results.is_named):
@@ -127,6 +137,8 @@ def media_as_bytes(value: Any) -> Any:
 
 
 def _tensor(column: Column) -> NDArray[Any]:
+    if isinstance(column, list) and set(map(type, column)) in ({str, NoneType}, {bytes, NoneType}):
+        return object_array(column)
     array = _regular_array(column)
     return object_array([jsonio.dumps(entry).decode() for entry in column]) if array is None else array
 

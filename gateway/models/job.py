@@ -98,7 +98,7 @@ class Job(Ticket, eq=False):
             job.sequence, job.ends_sequence = terms.sequence.id, terms.sequence.end
         return job
 
-    def deliver(self, result: Any, timing: Timing, headers: Mapping[str, str] | None) -> None:
+    def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
         """Send the result on. If this raises, it has sent nothing, and the caller gets the error."""
         raise NotImplementedError
 
@@ -190,7 +190,7 @@ class Answer(Struct):
 class AwaitedJob(Job, eq=False):
     """Its receiver is a future."""
 
-    def deliver(self, result: Any, timing: Timing, headers: Mapping[str, str] | None) -> None:
+    def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
         if not self.receiver.done():
             self.receiver.set_result(Answer(result, timing, headers or {}))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,10 +45,16 @@ class Meter:
         self.batch_size = Histogram(ROWS)
         self.errors: Counter[int] = Counter()  # By status; 499 for a caller that left.
         self.restarts = 0
+        self.last_call: float | None = None  # When it ended, on the monotonic clock.
+        self.calls_by_rows: Counter[int] = Counter()
+        self.seconds_by_rows: defaultdict[int, float] = defaultdict(float)
 
     def on_call(self, timing: Timing) -> None:
         self.model_time.fresh.append(timing.ended - timing.started)
         self.batch_size.fresh.append(timing.rows)
+        self.last_call = timing.ended
+        self.calls_by_rows[timing.rows] += 1
+        self.seconds_by_rows[timing.rows] += timing.ended - timing.started
         if len(self.latency.fresh) + len(self.batch_size.fresh) > _FOLD_AT:
             for histogram in (self.latency, self.queue_time, self.model_time, self.batch_size):
                 histogram.fold()

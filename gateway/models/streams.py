@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from carpool.batching.ticket import Cause, Failure, Timing
@@ -28,7 +28,7 @@ class _QueuedJob(Job, eq=False):
         else:
             self.break_off(SLOW_READER)
 
-    def deliver(self, result: Any, timing: Timing, headers: Mapping[str, str] | None) -> None:
+    def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
         if result is not None:  # A model that is no generator has this one chunk.
             self.receiver.put_nowait(result)
         self.receiver.put_nowait(None)

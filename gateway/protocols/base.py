@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
-from carpool.batching.ticket import Failure
+from carpool.batching.ticket import Failure, Timing
 from carpool.handlers.errors import BadInput
 
 from ..models.job import Inference, Terms
@@ -63,6 +63,12 @@ class Protocol(ABC):
 
     @abstractmethod
     def render(self, inference: Inference, result: Any) -> Reply: ...
+
+    def render_with(
+        self, inference: Inference, result: Any, timing: Timing, headers: dict[str, str] | None
+    ) -> Reply:
+        """For a protocol that needs the call's timing, or takes some of the model's response headers out."""
+        return self.render(inference, result)
 
     def render_event(self, inference: Inference, chunk: Any) -> bytes | None:
         """A server-sent event's data, for an inference that streams. None holds the event back."""

@@ -24,7 +24,7 @@ class Native(Protocol):
     error_event = b"event: error\n"
 
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
-        self.model = model = registry.find(place["name"])
+        self.model = model = registry.find(place["name"], place.get("version"))
         headers, options = head.headers, model.options
         many = read_flag(headers, BATCH_HEADER, options.batch_input)
         hints = BodyHints(
@@ -34,7 +34,7 @@ class Native(Protocol):
         self._read = model.decoder.reader(hints)
         output_orient = _orient(headers, "x-output-orient") or options.output_orient
         accept = headers.get("accept", "")
-        self._streams = model.signature.streams and accept.strip().lower() != JSON
+        self._streams = model.signature.streams and (JSON not in accept or "text/event-stream" in accept)
         self._form = ReplyForm("native", JSON if self._streams else accept, output_orient)
         self._terms = read_terms(headers)
         self._parameters = model.parameters.encode(query_parameters(model, head.query))
@@ -67,4 +67,4 @@ def _orient(headers: Mapping[str, str], name: str) -> Orient | None:
     return cast(Orient | None, text)
 
 
-ROUTES = [Route("/{name}", Native)]
+ROUTES = [Route("/_carpool/models/{name}/versions/{version}", Native), Route("/{name}", Native)]

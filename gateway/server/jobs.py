@@ -49,10 +49,10 @@ _timing_lines = b""
 class HttpJob(Job, eq=False):
     """Its receiver is a plan and a caller."""
 
-    def deliver(self, result: Any, timing: Timing, headers: Mapping[str, str] | None) -> None:
+    def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
         global _last_timing, _timing_lines
         plan, caller = self.receiver
-        reply = plan.protocol.render(self.inference, result)
+        reply = plan.protocol.render_with(self.inference, result, timing, headers)
         if timing is not _last_timing:
             _last_timing = timing
             _timing_lines = _TIMING % (timing.rows, (timing.ended - timing.started) * 1000)
@@ -84,7 +84,7 @@ class EventJob(Job, eq=False):
         if unread > MAX_UNREAD_STREAM_BYTES:
             self.break_off(SLOW_READER)
 
-    def deliver(self, result: Any, timing: Timing, headers: Mapping[str, str] | None) -> None:
+    def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
         plan, caller = self.receiver
         if result is not None:  # A model that is no generator has this one chunk.
             self._send(result, timing.rows, headers)
@@ -108,7 +108,7 @@ class EventJob(Job, eq=False):
         self._open(rows, headers)
         return 0 if data is None else int(caller.send_part(_event(data)))
 
-    def _open(self, rows: int, headers: Mapping[str, str] | None) -> None:
+    def _open(self, rows: int, headers: dict[str, str] | None) -> None:
         if not self.opened:
             self.opened = True
             plan, caller = self.receiver
