@@ -23,6 +23,14 @@ def schedule(load: Load, seed: int = 0) -> Iterator[float]:
         yield 2 * count / (first + math.sqrt(max(first * first + 2 * slope * count, 0))) if count else 0.0
 
 
+def expected_after(load: Load, at_s: float) -> int:
+    """About how many requests are due from then to the end."""
+    assert load.rate is not None
+    last = load.rate if load.end_rate is None else load.end_rate
+    rate = load.rate + (last - load.rate) * at_s / load.duration_s
+    return math.ceil((rate + last) / 2 * (load.duration_s - at_s))
+
+
 def _at_unit_rate(load: Load, chance: random.Random) -> Iterator[float]:
     if load.arrivals == "poisson":
         return itertools.accumulate((chance.expovariate(1) for _ in itertools.count()), initial=0.0)

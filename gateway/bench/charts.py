@@ -53,8 +53,8 @@ def fitted_axis(title: str, values: Sequence[float], may_be_log: bool = True) ->
     if may_be_log and high > 30 * low:
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         return Axis(f"{title} (log scale)", [(10.0**power, _tick(10.0**power)) for power in powers], True)
-    unit = 10.0 ** math.floor(math.log10(high / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 5 >= high)
+    unit = 10.0 ** math.floor(math.log10(high / 7))
+    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 7 >= high)
     return Axis(title, [(step * count, _tick(step * count)) for count in range(math.ceil(high / step) + 1)])
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter, thread_time
 
-from .arrivals import schedule
+from .arrivals import expected_after, schedule
 from .channel import Channel, Flight
 from .results import BenchError, Generator, Load, Run
 from .tally import Outcome, Tally
@@ -24,6 +24,7 @@ Watcher = Callable[[float, Tally], None]
 
 TICK_S = 0.02
 PACE_S = 0.0002
+CATCH_UP_S = 0.1
 SENDS_PER_TURN = 128
 RECONNECT_PAUSE_S = 0.05
 SPARE_FILES = 64
@@ -93,6 +94,9 @@ class _Loop:
     def _ended(self, flight: Flight, now: float) -> None:
         raise NotImplementedError
 
+    def _catching_up(self, now: float) -> bool:
+        return False
+
     def _end(self) -> None:
         self._stop = -math.inf
 
@@ -106,7 +110,7 @@ class _Loop:
         next_moment, cpu_before, cpu_percent = step, thread_time(), 0.0
         self._begin()
         try:
-            while (now := perf_counter()) < self._stop or self._out:
+            while (now := perf_counter()) < self._stop or self._out or self._catching_up(now):
                 elapsed = now - self._start
                 if now < self._stop and elapsed > TICK_S:
                     cpu_percent = 100 * (thread_time() - cpu_before) / elapsed
@@ -149,7 +153,7 @@ class _Loop:
         if latency_ms > self._load.deadline_ms:
             outcome = "late"
             tally.latencies.append(latency_ms)
-            tally.note_problem(outcome, f"no answer within {self._load.deadline_ms:g} ms", flight)
+            tally.note_problem(outcome, f"no answer within {self._load.deadline_ms:g} ms")
         elif status and self._judge(flight):
             tally.latencies.append(latency_ms)
             if flight.batch_size:
@@ -207,7 +211,7 @@ class _OpenLoop(_Loop):
     def _release(self) -> None:
         for _ in range(SENDS_PER_TURN):
             now = perf_counter()
-            if self._next_due > now or now > self._stop + TICK_S:
+            if self._next_due > now or now > self._stop + CATCH_UP_S:
                 break
             if len(self._out) >= self._load.connections:
                 self._out_of_connections = True
@@ -220,8 +224,10 @@ class _OpenLoop(_Loop):
     def _ended(self, flight: Flight, now: float) -> None:
         """An answer starts nothing in an open loop."""
 
+    def _catching_up(self, now: float) -> bool:
+        return self._next_due < math.inf and now < self._stop + CATCH_UP_S
+
     def _end(self) -> None:
-        self._behind_s = self._stop - self._next_due
         super()._end()
         self._over.set()
         self._pacer.join()
@@ -230,10 +236,12 @@ class _OpenLoop(_Loop):
         generator = super()._generator(cpu_percent)
         lag = self._tally.lag.times()
         generator.lag_p99_ms = lag_ms = lag.percentiles["99"] if lag else 0.0
+        if self._next_due < math.inf:
+            generator.unsent = expected_after(self._load, self._next_due - self._start)
         if self._out_of_connections:
             generator.limit = f"all {self._load.connections:,} connections were in use"
-        elif self._behind_s > TICK_S:
-            generator.limit = f"it ended {self._behind_s:.2f} s behind its schedule"
+        elif generator.unsent:
+            generator.limit = f"about {generator.unsent:,} requests that were due were never sent"
         elif lag_ms > NOTICEABLE_LAG_MS:
             generator.limit = f"1 request in 100 started at least {lag_ms:,.0f} ms after it was due"
         return generator

@@ -64,7 +64,7 @@ def _in_order(series: Series) -> list[Run]:
 def _latency_against_throughput(report: Report, measured: list[Series]) -> str:
     lines = []
     for colour, series in enumerate(measured):
-        for key in ("99", "50"):
+        for key in ("50", "99"):
             points = [
                 Point(
                     run.throughput,
@@ -147,8 +147,8 @@ def _table(measured: list[Series]) -> str:
 
 def _problems(measured: list[Series]) -> str:
     items = [
-        f"<li><b>{problem.count:,} {escape(problem.outcome)}</b> ({escape(run_label(series.name, run.load))}): "
-        f"{escape(problem.cause)} <code>{escape(problem.example)}</code></li>"
+        f"<li>{escape(run_label(series.name, run.load))}: <b>{problem.count:,} {escape(problem.outcome)}</b>"
+        f", {escape(problem.cause)} <code>{escape(problem.example)}</code></li>"
         for series in measured
         for run in series.runs
         for problem in run.problems

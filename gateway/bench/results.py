@@ -39,7 +39,7 @@ class Load(Struct, frozen=True, kw_only=True):
 
 
 class Counts(Struct, kw_only=True):
-    """Each request that was due is in exactly one of these."""
+    """Each request that was started is in exactly one of these."""
 
     right: int = 0
     wrong: int = 0
@@ -90,6 +90,7 @@ class Generator(Struct, kw_only=True):
 
     cpu_percent: float
     lag_p99_ms: float | None = None
+    unsent: int = 0
     limit: str | None = None
 
 
@@ -108,6 +109,11 @@ class Run(Struct, kw_only=True):
 
     def percentile(self, key: str) -> float | None:
         return self.latency_ms.percentiles.get(key) if self.latency_ms else None
+
+    @property
+    def fell_short(self) -> bool:
+        """Whether over 1% of the load that was asked for was never sent."""
+        return self.generator.unsent > self.counts.total / 100
 
     @property
     def mean_batch_size(self) -> float | None:

@@ -21,6 +21,7 @@ def meets(run: Run, aim_p99_ms: float) -> bool:
         p99 is None
         or p99 > aim_p99_ms
         or run.counts.wrong
+        or run.fell_short
         or run.counts.error_percent > ERRORS_ALLOWED_PERCENT
     ):
         return False

@@ -38,7 +38,7 @@ async def prepare(
 ) -> Subject:
     inputs = given
     needs_specs = not given or endpoint.protocol in ("v2", "v2-binary", "grpc")
-    specs = await _specs(endpoint) if needs_specs else []
+    specs = await declared_inputs(endpoint) if needs_specs else []
     if not given:
         inputs, query = await make_up(endpoint, specs)
         if not endpoint.parts.query:
@@ -58,10 +58,6 @@ async def prepare(
     if not given and subject.key.errors:  # Our own guesses are no reason to load a server with bad input.
         subject = await learn([inputs[index] for index in subject.key.successes])
     return subject
-
-
-async def _specs(endpoint: Endpoint) -> list[Spec]:
-    return await declared_inputs(endpoint)
 
 
 def _connect(

@@ -73,11 +73,11 @@ class Tally:
     def counts(self) -> Counts:
         return Counts(**self._counts)
 
-    def note_problem(self, outcome: Outcome, cause: str, flight: Flight) -> None:
+    def note_problem(self, outcome: Outcome, cause: str, flight: Flight | None = None) -> None:
         if problem := self._problems.get((outcome, cause)):
             problem.count += 1
         elif len(self._problems) < MAX_CAUSES:
-            example = f"input {flight.index + 1}: {flight.describe()}" if flight.status else ""
+            example = f"input {flight.index + 1}: {flight.describe()}" if flight and flight.status else ""
             self._problems[outcome, cause] = Problem(outcome=outcome, cause=cause, count=1, example=example)
 
     def fold(self) -> None:

@@ -104,9 +104,9 @@ def generator_warnings(report: Report) -> list[str]:
     limited = [(series, run) for series in report.series for run in series.runs if run.generator.limit]
     if not limited:
         return []
-    series, run = limited[0]
+    series, run = max(limited, key=lambda pair: (pair[1].generator.unsent, pair[1].generator.cpu_percent))
     where = run.load.label + ("" if series.name == "server" else f", {series.name}")
-    runs = f"in {len(limited)} runs, first at {where}" if len(limited) > 1 else f"at {where}"
+    runs = f"in {len(limited)} runs, most of all at {where}" if len(limited) > 1 else f"at {where}"
     return [f"The load generator was the limit {runs}: {run.generator.limit}. The server may do better."]
 
 
@@ -128,6 +128,8 @@ def missed_thresholds(report: Report, limits: Thresholds) -> list[str]:
         missed.append("no request got a right answer in time")
     for run in runs:
         p99, errors, at = run.percentile("99"), run.counts.error_percent, f"at {run.load.label}"
+        if run.fell_short and limits != Thresholds():
+            missed.append(f"{at}, the load generator could not send all the load")
         if limits.max_p99_ms is not None and (p99 is None or p99 > limits.max_p99_ms):
             found = "there were no answers to meet" if p99 is None else f"the p99 of {figure(p99)} ms is over"
             missed.append(f"{at}, {found} --max-p99-ms {limits.max_p99_ms:g}")
