@@ -27,7 +27,7 @@ class Cost:
         # Until timings say otherwise: taking a padding model for one that does not pad costs the most.
         self.measure = Measure.PADDED
         self.row_work = 1.0  # Of the average recent row.
-        self.pads = False  # Whether grouping by length would save time worth having.
+        self.pads = True  # Whether grouping by length may save time worth having.
         self.streams = False  # A stream lasts as long as its output, which its input does not tell.
         self.mixed_calls = 0  # Calls in which padded size and total length differed clearly.
         self._rows = self._work = 0.0
@@ -73,11 +73,9 @@ class Cost:
         self._work = 0.9 * self._work + work
         self.row_work = self._work / self._rows
         if self.curve.add(work, seconds):
+            matters = self.curve.per_unit * self.row_work * FIRST_ROWS > NOTICEABLE / 4
             self.pads = (
-                self.measure is Measure.PADDED
-                and bool(self._samples)
-                and self.trusted
-                and self.curve.per_unit * self.row_work * FIRST_ROWS > NOTICEABLE / 4
+                self.measure is Measure.PADDED and bool(self._samples) and (matters or not self.trusted)
             )
 
     def _choose_measure(self) -> bool:

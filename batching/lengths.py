@@ -8,13 +8,15 @@ from .waiting import Lane
 
 # Of a call's fixed cost. Less than all of it, because a lane that is left behind gains rows while it waits.
 WORTH_PADDING = 0.3
+FREE_PADDING = 4096  # Before the cost is known, this much is allowed, or as much as the real length.
 
 
 def cheapest_lanes(lanes: list[Lane], curve: Curve, max_rows: int, max_padded: float) -> list[Lane]:
     """The first lane, so that none starves, and those whose padding costs less than a call of their own."""
     chosen, others = lanes[:1], lanes[1:]
     rows, longest = lanes[0].rows, lanes[0].longest
-    allowance = WORTH_PADDING * max(curve.per_call, NOTICEABLE)
+    real = rows * longest
+    allowance = WORTH_PADDING * max(curve.per_call, NOTICEABLE) / (curve.per_unit or 1e-18)
 
     def padding(lane: Lane) -> int:
         gap = longest - lane.longest
@@ -23,9 +25,11 @@ def cheapest_lanes(lanes: list[Lane], curve: Curve, max_rows: int, max_padded: f
     while others and rows < max_rows:
         lane = min(others, key=padding)
         others.remove(lane)
-        if padding(lane) * curve.per_unit > allowance:
+        added = lane.rows * lane.longest
+        if padding(lane) > (allowance if curve.reach else max(FREE_PADDING, real + added)):
             break
         if (rows + 1) * max(longest, lane.longest) <= max_padded:
             chosen.append(lane)
+            real += added
             rows, longest = rows + lane.rows, max(longest, lane.longest)
     return chosen

@@ -116,7 +116,7 @@ class Adaptive:
 
     def decide(self, now: float, queue: Queue, pool: Pool) -> Order | float:
         cost, front_bound = self._cost, self._front_share > FRONT_BOUND
-        queue.group_by_length(cost.pads)
+        queue.group_by_length(cost.pads and not cost.streams)
         flow, level = next(queue.turns(1))
         lanes = flow.in_order(level)
         waiting, cap = queue.count - queue.held, self.cap(pool.max_rows)
@@ -137,7 +137,8 @@ class Adaptive:
         stretch = self._probe()
         order = Order(flow, level, lanes, cap, share)
         if queue.by_length and not front_bound:
-            order.rows, order.padded = pool.max_rows, self._work * stretch
+            if cost.trusted:
+                order.rows, order.padded = pool.max_rows, self._work * stretch
             self._group(order)
         elif stretch != 1:
             probed = round(cap * stretch)
@@ -211,12 +212,13 @@ class Adaptive:
         if len(order.lanes) == 1:
             return
         learning = cost.mixed_calls < ENOUGH_MIXED and self._trials < 4 * ENOUGH_MIXED
-        if self._orders % (4 if learning else 512) == 0:
+        if cost.trusted and self._orders % (4 if learning else 512) == 0:
             # Only a call that mixes lengths shows whether the model pads: one long request among short ones.
             self._trials += 1
             order.lanes.sort(key=lambda lane: lane.longest)
             order.lanes.insert(0, order.lanes.pop())
             order.lead = 1
-            order.padded = max(order.padded, 4 * order.lanes[0].longest)
+            telling = 2 * cost.curve.per_call / (cost.curve.per_unit or 1e-18)
+            order.padded = max(min(order.padded, telling), 4 * order.lanes[0].longest)
         else:
             order.lanes = cheapest_lanes(order.lanes, cost.curve, order.rows, order.padded)

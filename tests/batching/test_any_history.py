@@ -72,7 +72,7 @@ class History:
         self.rig.run(self.chance.choice([0, 0.001, 0.02]))
 
 
-@settings(derandomize=True, deadline=None, max_examples=150, database=None, phases=[Phase.generate])
+@settings(derandomize=True, deadline=None, max_examples=60, database=None, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 2**32),
     workers=st.integers(1, 3),

@@ -161,6 +161,14 @@ def test_running_out_of_memory_lowers_the_cap_which_recovers_slowly():
     assert lowered < rig.batcher.snapshot().cap < 32
 
 
+def test_an_indivisible_request_is_never_cut():
+    rig = Rig(quick, lambda rows: Trouble.TOO_LARGE if len(rows) > 2 else None)
+    requests = [rig.send(*range(4), indivisible=True) for _ in range(2)]
+    rig.run(1)
+    assert rig.sizes == [8, 4, 4]
+    assert [request.cause for request in requests] == [Cause.MODEL] * 2
+
+
 def test_one_huge_row_does_not_lower_the_cap_for_others():
     rig = Rig(quick, failing_on({5}, Trouble.TOO_LARGE), max_wait=0.0)
     rig.send_each(range(16))

@@ -167,6 +167,14 @@ def test_a_model_that_pads_gets_similar_lengths():
     assert max(request.ended - request.arrival for request in done[-1000:]) < 1
 
 
+def test_a_cold_model_is_not_handed_one_long_text_among_many_short_ones():
+    rig = Rig(lambda rows: 0.002 + 3e-5 * len(rows) * max(rows))
+    for length in [50, 50, 50, 50, 1000] * 50:
+        rig.send(length, length=length)
+    rig.run(10)
+    assert sum(len(rows) * max(rows) for rows in rig.batches) < 1.3 * 50 * 1200
+
+
 @pytest.mark.parametrize("cost", [line(0.01, 1e-4), lambda rows: 0.01 + 1e-6 * sum(rows)])
 def test_length_does_not_shrink_the_batches_of_a_model_that_does_not_pad(cost):
     rig, _ = mixed_texts(cost)

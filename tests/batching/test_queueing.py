@@ -79,7 +79,7 @@ def test_the_rest_of_an_ended_request_never_runs(how):
 
 
 def test_padded_size_bounds_batches_and_pieces():
-    rig = Rig(quick, max_padded_size=100)
+    rig = Rig(quick, max_padded_size=100, max_wait=0.0)
     for length in [10, 10, 10, 50, 10, 500]:
         rig.send(length, length=length)
     large = rig.send(*[40] * 5, length=40)

@@ -94,6 +94,19 @@ def test_chunks_renew_deadlines_and_a_short_stream_ends_early():
     assert long.chunks == [(chunk, 0) for chunk in range(5)]
 
 
+def test_long_streams_neither_shrink_batches_nor_cause_refusals():
+    rig = Rig()
+    for size in [1, 1, 1, 8, 8, 8]:
+        rig.send_each(range(size))
+        rig.run()
+        rig.worker.call.emit(0, "x")
+        rig.run(size * size / 10)
+        rig.worker.finish()
+    rig.hold()
+    assert rig.batcher.snapshot().cap == 256
+    assert not any(request.answers for request in rig.send_each(range(1000), timeout=0.1))
+
+
 def test_a_stream_that_stalls_expires():
     rig = Rig()
     request = rig.send("a", timeout=1.0)
