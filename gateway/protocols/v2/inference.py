@@ -18,9 +18,9 @@ FLAT = TENSORS
 
 
 def to_inference(
-    model: ServedModel, request: Request, terms: Terms, memory: SharedMemory, binary: bool = False
+    model: ServedModel, request: Request, terms: Terms, memory: SharedMemory, over_grpc: bool = False
 ) -> Inference:
-    """Its state is a `Wanted`. With `binary`, that is how outputs go unless the request says otherwise."""
+    """Its state is a `Wanted`."""
     parameters = request.parameters or {}
     terms = request_terms(terms, request.id, parameters)
     encoded = model_parameters(model, parameters)
@@ -28,7 +28,7 @@ def to_inference(
     uses_codecs = content_type or any(
         tensor.parameters and tensor.parameters.get("content_type") for tensor in request.inputs
     )
-    binary = flag_in(parameters, "binary_data_output", binary)
+    binary = over_grpc or flag_in(parameters, "binary_data_output")
     wanted = Wanted(
         read_wishes(request, binary, memory),
         Asked(binary),

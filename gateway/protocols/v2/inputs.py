@@ -11,14 +11,25 @@ from carpool.handlers.errors import BadInput, TooLarge
 from carpool.handlers.item_types import ItemType
 from carpool.handlers.tensors import show
 
+from ...config.options import ServerOptions
 from ...models.served import ServedModel
 from . import content_types
 from .messages import Request
 from .shared_memory import SharedMemory
 from .tensors import TEXT_TYPES, Array, read_tensor
 
+_INLINE_BINARY_BYTES = 4 << 20  # Numbers in the binary layout need no parsing.
 
-def takes_only_numbers(model: ServedModel) -> bool:
+
+def inline_bytes(model: ServedModel, options: ServerOptions, binary: bool) -> int:
+    """The longest request that is quick enough to decode on the event loop."""
+    if _takes_only_numbers(model):
+        return _INLINE_BINARY_BYTES if binary else model.decoder.inline_bytes
+    # A short request may point to much in shared memory that is slow to decode.
+    return -1 if options.allow_shared_memory else model.decoder.inline_bytes
+
+
+def _takes_only_numbers(model: ServedModel) -> bool:
     specs = model.signature.inputs
     return all(spec.kind == "array" and spec.dtype not in (None, "str", "bytes") for spec in specs)
 
@@ -35,7 +46,7 @@ def read_inputs(model: ServedModel, request: Request, content_type: str, memory:
             raise BadInput(f"input {show(name)} is given twice")
         spec = next((spec for spec in specs if spec.name == name), specs[0])
         is_text = tensor.datatype in TEXT_TYPES
-        if is_text and takes_only_numbers(model):
+        if is_text and _takes_only_numbers(model):
             raise BadInput(f"input {show(name)} is {tensor.datatype}, but this model takes numbers")
         array = read_tensor(tensor, model.limits)
         own_type = content_types.content_type_in(tensor.parameters or {}, content_types.TENSOR_TYPES)

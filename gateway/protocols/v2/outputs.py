@@ -96,7 +96,9 @@ def _tensor(name: str, array: Array, wanted: Wanted, labels: Sequence[str]) -> T
         text = content_types.as_text(array)
         if text is not None:
             array = text
-        elif asked.window is None:
+        elif asked.binary or asked.window is not None:
+            content_type = content_type or "np"
+        else:
             content_type = "base64"  # JSON has no other way to hold such bytes.
     if content_type == "base64":
         array = content_types.to_base64(array)

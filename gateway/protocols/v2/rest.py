@@ -19,7 +19,7 @@ from ...models.served import ServedModel
 from ..base import MAX_REQUEST_ID_CHARS, Head, Protocol, Reply, read_terms
 from . import quick
 from .inference import FLAT, to_inference
-from .inputs import takes_only_numbers
+from .inputs import inline_bytes
 from .messages import Input, Request, convert, count_in
 from .outputs import PLAIN, output_tensors, reply_parameters
 from .shared_memory import shared_memory_of
@@ -27,9 +27,7 @@ from .tensors import DATATYPES, pack_tensor
 from .terms import new_id
 
 JSON_LENGTH = "inference-header-content-length"
-# Both are done on the event loop, where more would hold up other callers.
-MAX_COMPRESSED_BYTES = 2 << 20
-_INLINE_BINARY_BYTES = 4 << 20
+MAX_COMPRESSED_BYTES = 2 << 20  # It is done on the event loop, where more would hold up other callers.
 
 _encode = jsonio.encode
 
@@ -37,6 +35,7 @@ _encode = jsonio.encode
 class Infer(Protocol):
     model: ServedModel
     streams = False
+    priority_in_body = True
 
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
         self.model = model = registry.find(place["name"], place.get("version"))
@@ -51,12 +50,8 @@ class Infer(Protocol):
             _encode(model.name),
             _encode(model.version),
         )
-        self.inline_bytes = model.decoder.inline_bytes
-        if takes_only_numbers(model):
-            if self._json_length is not None and self._json_length <= self.inline_bytes:
-                self.inline_bytes = _INLINE_BINARY_BYTES
-        elif registry.settings.server.allow_shared_memory:
-            self.inline_bytes = -1  # A short body may point to much that is slow to decode.
+        is_binary = self._json_length is not None and self._json_length <= model.decoder.inline_bytes
+        self.inline_bytes = inline_bytes(model, registry.settings.server, is_binary)
 
     def parse(self, body: bytes) -> Inference:
         if self._quick is not None and len(body) <= quick.MAX_BODY_BYTES and (read := self._quick(body)):
@@ -68,7 +63,7 @@ class Infer(Protocol):
                 return Inference(self.model, decoded, FLAT, terms, "", self.streams, PLAIN)
         length = self._json_length
         if length == 0:
-            return self._start(Request([_raw_input(self.model, body)]), binary=True)
+            return self._start(Request([_raw_input(self.model, body)], None, {"binary_data_output": True}))
         if length is not None and length > len(body):
             raise BadInput(f"{JSON_LENGTH} is {length}, but the body has only {len(body)} bytes")
         value = jsonio.loads(body[:length], self.model.limits)
@@ -77,10 +72,10 @@ class Infer(Protocol):
     def parse_json(self, value: Any, rest: memoryview) -> Inference:
         request = convert(value, Request)
         _deal_out(rest, request.inputs)
-        return self._start(request, binary=False)
+        return self._start(request)
 
-    def _start(self, request: Request, binary: bool) -> Inference:
-        inference = to_inference(self.model, request, self._terms, self._memory, binary)
+    def _start(self, request: Request) -> Inference:
+        inference = to_inference(self.model, request, self._terms, self._memory)
         if self.streams:
             wanted = inference.state
             if wanted.otherwise.binary or any(one.binary or one.window for one in wanted.named.values()):

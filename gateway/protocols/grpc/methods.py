@@ -1,0 +1,145 @@
+"""The service's methods, apart from inference."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...errors import HttpError
+from ...models.repository import repository_of
+from ..v2.log_settings import log_settings, update_log_settings
+from ..v2.metadata import model_config, model_metadata, server_metadata
+from ..v2.shared_memory import Place, shared_memory_of
+from ..v2.statistics import statistics
+from ..v2.tracing import tracing_of
+from .schema import chosen_values
+
+if TYPE_CHECKING:
+    from ...server.service import Service
+
+Headers = Mapping[str, str]
+Fields = dict[str, Any]
+
+_LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+
+
+class Method(NamedTuple):
+    request: str
+    response: str
+    answer: Callable[[Any, Headers], Awaitable[Fields]]
+
+
+class Methods:
+    def __init__(self, service: Service) -> None:
+        self._service, self._registry, self._permit = service, service.registry, service.access.permit
+        self._memory = shared_memory_of(service.registry)
+
+    def by_name(self) -> dict[str, Method]:
+        return {
+            "ServerLive": Method("Empty", "Live", self._live),
+            "ServerReady": Method("Empty", "Ready", self._ready),
+            "ServerMetadata": Method("Empty", "ServerMetadata", self._server_metadata),
+            "ModelReady": Method("ModelName", "Ready", self._model_ready),
+            "ModelMetadata": Method("ModelName", "ModelMetadata", self._model_metadata),
+            "ModelConfig": Method("ModelName", "ConfigResponse", self._model_config),
+            "ModelStatistics": Method("ModelName", "Statistics", self._statistics),
+            "RepositoryIndex": Method("IndexRequest", "Index", self._index),
+            "RepositoryModelLoad": Method("LoadRequest", "LoadResponse", self._load),
+            "RepositoryModelUnload": Method("LoadRequest", "LoadResponse", self._unload),
+            "SystemSharedMemoryStatus": Method("Named", "SystemRegions", self._status("system")),
+            "SystemSharedMemoryRegister": Method("SystemRegion", "Empty", self._register_system),
+            "SystemSharedMemoryUnregister": Method("Named", "Empty", self._unregister("system")),
+            "CudaSharedMemoryStatus": Method("Named", "CudaRegions", self._status("cuda")),
+            "CudaSharedMemoryRegister": Method("CudaRegisterRequest", "Empty", self._register_cuda),
+            "CudaSharedMemoryUnregister": Method("Named", "Empty", self._unregister("cuda")),
+            "TraceSetting": Method("TraceSettings", "TraceSettings", self._trace),
+            "LogSettings": Method("LogSettings", "LogSettings", self._log),
+        }
+
+    async def _live(self, request: Any, headers: Headers) -> Fields:
+        return {"live": True}
+
+    async def _ready(self, request: Any, headers: Headers) -> Fields:
+        return {"ready": self._service.ready}
+
+    async def _server_metadata(self, request: Any, headers: Headers) -> Fields:
+        return server_metadata()
+
+    async def _model_ready(self, request: Any, headers: Headers) -> Fields:
+        try:
+            model = self._registry.find(request.name, request.version or None)
+        except HttpError:
+            return {"ready": False}
+        return {"ready": model.ready and not self._service.leaving}
+
+    async def _model_metadata(self, request: Any, headers: Headers) -> Fields:
+        return model_metadata(self._registry, self._registry.find(request.name, request.version or None))
+
+    async def _model_config(self, request: Any, headers: Headers) -> Fields:
+        return {"config": model_config(self._registry.find(request.name, request.version or None))}
+
+    async def _statistics(self, request: Any, headers: Headers) -> Fields:
+        return statistics(self._registry, request.name, request.version)
+
+    async def _index(self, request: Any, headers: Headers) -> Fields:
+        entries = repository_of(self._registry).index(request.ready)
+        fields = ("name", "version", "state", "reason")
+        return {"models": [{field: getattr(entry, field) for field in fields} for entry in entries]}
+
+    async def _load(self, request: Any, headers: Headers) -> Fields:
+        self._permit("control", headers)
+        name, parameters = _model_name(request), chosen_values(request.parameters)
+        await repository_of(self._registry).load(name, parameters, lambda more: self._permit(more, headers))
+        return {"model_name": name, "done": True}
+
+    async def _unload(self, request: Any, headers: Headers) -> Fields:
+        self._permit("control", headers)
+        await repository_of(self._registry).unload(_model_name(request))
+        return {"model_name": _model_name(request), "done": True}
+
+    def _status(self, place: Place) -> Callable[[Any, Headers], Awaitable[Fields]]:
+        async def status(request: Any, headers: Headers) -> Fields:
+            return {
+                "regions": {region["name"]: region for region in self._memory.status(place, request.name)}
+            }
+
+        return status
+
+    def _unregister(self, place: Place) -> Callable[[Any, Headers], Awaitable[Fields]]:
+        async def unregister(request: Any, headers: Headers) -> Fields:
+            self._permit("shared_memory", headers)
+            self._memory.unregister(place, request.name)
+            return {}
+
+        return unregister
+
+    async def _register_system(self, request: Any, headers: Headers) -> Fields:
+        self._permit("shared_memory", headers)
+        self._memory.register_system(request.name, request.key, request.offset, request.byte_size)
+        return {}
+
+    async def _register_cuda(self, request: Any, headers: Headers) -> Fields:
+        self._permit("shared_memory", headers)
+        self._memory.register_cuda(request.name, request.raw_handle, request.device_id, request.byte_size)
+        return {}
+
+    async def _trace(self, request: Any, headers: Headers) -> Fields:
+        tracing = tracing_of(self._registry)
+        if request.settings:
+            self._permit("control", headers)
+            given = {name: list(setting.value) for name, setting in request.settings.items()}
+            changes = {name: texts[0] if len(texts) == 1 else texts or None for name, texts in given.items()}
+            tracing.update(request.model_name, changes)
+        settings = tracing.settings(request.model_name).items()
+        return {"settings": {name: {"value": one if type(one) is list else [one]} for name, one in settings}}
+
+    async def _log(self, request: Any, headers: Headers) -> Fields:
+        if request.settings:
+            self._permit("control", headers)
+            update_log_settings(chosen_values(request.settings))
+        return {"settings": {name: {_LOG_FIELDS[type(one)]: one} for name, one in log_settings().items()}}
+
+
+def _model_name(request: Any) -> str:
+    """KServe has it in the field where Triton names the repository."""
+    return str(request.model_name or request.repository_name)
