@@ -8,13 +8,19 @@ import carpool
 
 LINES = {
     "en": "The train leaves at eight, and we should be there by noon. Would you like something to drink? "
-    "I think that they have already gone home. What is the way to the nearest school? Thank you for your help.",
-    "de": "Der Zug fährt um acht ab, und wir sollten mittags dort sein. Möchtest du etwas trinken? Ich glaube, "
-    "dass sie schon nach Hause gegangen sind. Wie ist der Weg zur nächsten Schule? Danke für deine Hilfe.",
-    "fr": "Le train part à huit heures, et nous devrions y être pour midi. Voulez-vous quelque chose à boire ? Je "
-    "pense qu'ils sont déjà rentrés chez eux. Quel est le chemin de l'école la plus proche ? Merci de votre aide.",
-    "es": "El tren sale a las ocho, y deberíamos estar allí al mediodía. ¿Quieres algo de beber? Creo que ya se "
-    "han ido a casa. ¿Cuál es el camino a la escuela más cercana? Gracias por tu ayuda.",
+    "I think that they have already gone home. What is the way to the nearest school? Thank you for "
+    "your help. It is a small town where life is quiet, but there are no shops in it.",
+    "de": "Der Zug fährt um acht ab, und wir sollten mittags dort sein. Möchtest du etwas trinken? Ich "
+    "glaube, dass sie schon nach Hause gegangen sind. Wie ist der Weg zur nächsten Schule? Danke "
+    "für deine Hilfe. Es ist eine kleine Stadt, wo das Leben ruhig ist, aber es gibt dort keine "
+    "Läden.",
+    "fr": "Le train part à huit heures, et nous devrions y être pour midi. Voulez-vous quelque chose à "
+    "boire ? Je pense qu'ils sont déjà rentrés chez eux. Quel est le chemin de l'école la plus "
+    "proche ? Merci de votre aide. C'est une petite ville où la vie est calme, mais il n'y a pas de "
+    "magasins.",
+    "es": "El tren sale a las ocho, y deberíamos estar allí al mediodía. ¿Quieres algo de beber? Creo que "
+    "ya se han ido a casa. ¿Cuál es el camino a la escuela más cercana? Gracias por tu ayuda. Es un "
+    "pueblo pequeño donde la vida es tranquila, pero no hay tiendas en él.",
 }
 
 
