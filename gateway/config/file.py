@@ -47,6 +47,8 @@ def read_config(path: Path) -> ConfigFile:
             config.options_by_name[name] = options
         elif isinstance(text, str | list):
             target = parse_target(text, path.parent) if isinstance(text, str) else upstream_target(text)
+            if target.kind == "folder":
+                raise StartupError(f"{where}: {text} is a folder; give a repository as a target of its own")
             config.targets.append(
                 structs.replace(target, name=name, options=options, workdir=str(path.parent))
             )

@@ -31,10 +31,18 @@ class Settings(Struct, kw_only=True):
     given: tuple[Sequence[Any], Mapping[str, Any], Path]
 
     def model_options(self, target: Target, name: str, declared: Mapping[str, Any]) -> ModelOptions:
-        layers = (declared, target.options, self.options_by_name.get(name, {}), self.overrides)
+        by_name = self.options_by_name.get(name, {})
+        layers = (declared, target.options, by_name, self.overrides, target.requested)
         merged = {key: value for layer in layers for key, value in layer.items() if key != "name"}
         merged["init"] = {key: value for layer in layers for key, value in layer.get("init", {}).items()}
+        if target.version is not None:
+            merged["version"] = target.version
         return ModelOptions(**merged)
+
+    @property
+    def folders(self) -> list[Path]:
+        """The model repositories."""
+        return [Path(target.source) for target in self.targets if target.kind == "folder"]
 
     def read_again(self) -> Settings:
         return load_settings(*self.given)

@@ -24,7 +24,7 @@ _FORMS = "file.py, file.py:name, module:name, model.onnx, model.joblib, hf:org/r
 
 
 class Target(Struct, frozen=True, kw_only=True):
-    kind: Literal["file", "module", "ready", "object", "upstream"]
+    kind: Literal["file", "module", "ready", "object", "upstream", "folder"]
     source: str  # An absolute path, a module's name, an "hf:" address or a URL.
     attribute: str | None = None  # None: every model that the source declares.
     name: str | None = None  # Replaces the model's own.
@@ -32,6 +32,9 @@ class Target(Struct, frozen=True, kw_only=True):
     workdir: str | None = None
     model: Any = None  # For "object": one that no other process can import.
     upstreams: tuple[str, ...] = ()  # For "upstream": the URL of each replica.
+    version: str | None = None  # Set for a model in a repository, whose folder's number it is.
+    version_labels: tuple[str, ...] = ()
+    requested: dict[str, Any] = {}  # Options from a load request, which are above all others.
 
     def __str__(self) -> str:
         return f"{self.source}:{self.attribute}" if self.attribute else self.source
@@ -63,6 +66,10 @@ def parse_target(text: str, folder: Path) -> Target:
         local = folder / os.path.expanduser(text[3:])
         source = f"hf:{local.resolve()}" if local.is_dir() else text
         return Target(kind="ready", source=source, name=name or _name_from(Path(source[3:]).name))
+    if text and os.path.isdir(path := Path(os.path.abspath(folder / os.path.expanduser(text)))):
+        if name is not None:
+            raise StartupError(f"{text} is a folder, so it takes no name: the folders in it name its models")
+        return Target(kind="folder", source=str(path))
     if text.endswith(_READY_SUFFIXES):
         path = _existing(text, folder)
         return Target(kind="ready", source=str(path), name=name or _name_from(path.stem))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 
+from ..config.folder import watched_paths
 from .registry import Registry
 
 _POLL_SECONDS = 0.25
@@ -27,6 +28,7 @@ async def watch(registry: Registry) -> None:
 
 def _stamps(registry: Registry) -> dict[str, Stamp]:
     paths = set(registry.settings.files).union(*(launched.files for launched in registry.launched.values()))
+    paths.update(str(path) for folder in registry.settings.folders for path in watched_paths(folder))
     return {path: _stamp(path) for path in paths}
 
 

@@ -1,8 +1,9 @@
-"""TensorFlow Serving's and KServe v1's `:predict`, in row and column form."""
+"""TensorFlow Serving's and KServe v1's inference: `:predict`, `:classify` and `:regress`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec import structs
@@ -16,34 +17,59 @@ from ..models.registry import Registry
 from ..models.served import ServedModel
 from .base import Head, Protocol, Reply, Route, read_flag, read_terms
 from .native import BATCH_HEADER, query_parameters
+from .tfserving_examples import rows_of_examples, to_classes, to_number
 
 _ROWS = ReplyForm("rows", nan_tokens=True)
 _COLUMNS = ReplyForm("columns", nan_tokens=True)
 _ONE_ROW = ReplyForm("native", "application/json", nan_tokens=True)
+_VALUES = ReplyForm("values")
+
+MODEL_PATHS = (
+    "/v1/models/{name}",
+    "/v1/models/{name}/versions/{version}",
+    "/v1/models/{name}/labels/{label}",
+)
+SIGNATURE = "serving_default"
 
 
-class Predict(Protocol):
+def find_model(registry: Registry, place: Mapping[str, str]) -> ServedModel:
+    if "label" in place:
+        return registry.find_labelled(place["name"], place["label"])
+    return registry.find(place["name"], place.get("version"))
+
+
+class _Verb(Protocol):
     model: ServedModel
 
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
-        self.model = model = registry.find(place["name"], place.get("version"))
+        self.model = model = find_model(registry, place)
         self.inline_bytes = model.decoder.inline_bytes
         self._many = read_flag(head.headers, BATCH_HEADER, True)
         self._terms = read_terms(head.headers)
         self._query = query_parameters(model, head.query)
+        self._plain: str | None = None  # The parameters of a body that gives none, unless some are required.
+        with suppress(BadInput):
+            self._plain = model.parameters.encode(self._query)
 
+    def _parameters(self, request: dict[str, Any]) -> str:
+        signature = request.get("signature_name")
+        if signature not in (None, "", SIGNATURE):
+            raise BadInput(f"unknown signature_name {str(signature)[:80]!r}; the model has {SIGNATURE!r}")
+        given = request.get("parameters") or {}
+        if not isinstance(given, dict):
+            raise BadInput('"parameters" must be an object')
+        return self.model.parameters.encode(self._query | given)
+
+
+class Predict(_Verb):
     def parse(self, body: bytes) -> Inference:
         model = self.model
         request = jsonio.loads(body, model.limits)
         if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
             raise BadInput('the body must be a JSON object with exactly one of "instances" and "inputs"')
-        signature = request.get("signature_name")
-        if signature not in (None, "", "serving_default"):
-            raise BadInput(f"unknown signature_name {str(signature)[:80]!r}; the model has 'serving_default'")
-        given = request.get("parameters") or {}
-        if not isinstance(given, dict):
-            raise BadInput('"parameters" must be an object')
-        parameters = model.parameters.encode(self._query | given)
+        parameters = self._plain if len(request) == 1 else None
+        if parameters is None:
+            parameters = self._parameters(request)
         if "inputs" in request:
             decoded, form = model.decoder.from_columns(request["inputs"]), _COLUMNS
         elif not self._many:
@@ -60,7 +86,27 @@ class Predict(Protocol):
         return Reply(template % (result if type(result) is bytes else result.body))
 
 
+class _OnExamples(_Verb):
+    def parse(self, body: bytes) -> Inference:
+        model = self.model
+        request = jsonio.loads(body, model.limits)
+        decoded = model.decoder.from_rows(rows_of_examples(request, model))
+        return Inference(model, decoded, _VALUES, self._terms, self._parameters(request))
+
+
+class Classify(_OnExamples):
+    def render(self, inference: Inference, result: Any) -> Reply:
+        labels = self.model.options.labels
+        return Reply(jsonio.dumps({"results": [to_classes(row, labels) for row in result]}, nan_tokens=True))
+
+
+class Regress(_OnExamples):
+    def render(self, inference: Inference, result: Any) -> Reply:
+        return Reply(jsonio.dumps({"results": list(map(to_number, result))}, nan_tokens=True))
+
+
 ROUTES = [
-    Route("/v1/models/{name}:predict", Predict),
-    Route("/v1/models/{name}/versions/{version}:predict", Predict),
+    Route(f"{path}:{verb}", protocol)
+    for verb, protocol in {"predict": Predict, "classify": Classify, "regress": Regress}.items()
+    for path in MODEL_PATHS
 ]

@@ -1,0 +1,47 @@
+"""`carpool check`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from .run import BatchSize, Inputs, Model, MoreInputs, Parameters, Target, all_inputs, offline_options
+
+_EXIT_STATUS = {"safe": 0, "unsafe": 1, "not deterministic": 3, "inconclusive": 3}
+# What is queued together runs together, and a call that fails is seen to fail.
+_EXACT_CALLS = {"max_wait_ms": 0, "isolate": False, "workers": 1, "max_workers": None}
+
+
+@offline_options()
+def check(
+    target: Target,
+    more: MoreInputs = None,
+    inputs: Inputs = None,
+    model: Model = None,
+    parameters: Parameters = None,
+    batch_size: BatchSize = None,
+    tolerance: Annotated[
+        float, typer.Option(min=0, max=0.5, help="How much a float may change, as a share of its size.")
+    ] = 1e-4,
+    rows: Annotated[int, typer.Option(min=2, help="Most rows to draw from the inputs.")] = 64,
+    **options: Any,
+) -> None:
+    """Say whether a model is safe to batch, by running samples alone and in company."""
+    import uvloop
+
+    from ..offline.checking import Check
+    from ..offline.session import one_line, open_session, private_stdout
+    from ..offline.sources import find_sources
+
+    sources = find_sources(all_inputs(inputs, more))
+    options |= _EXACT_CALLS | ({"max_batch_size": batch_size} if batch_size else {})
+
+    async def status() -> int:
+        with private_stdout() as out:
+            async with open_session(target, model, parameters or (), options) as session:
+                report = await Check(session, tolerance, rows).run(sources)
+            print(one_line(f"{session.model.name}: {report.verdict}: {report.reason}"), file=out)
+            for line in [*report.facts, *(f"note: {note}" for note in report.notes)]:
+                print(f"  {one_line(line)}", file=out)
+            return _EXIT_STATUS[report.verdict]
+
+    raise typer.Exit(uvloop.run(status()))

@@ -1,0 +1,214 @@
+"""`carpool check`: runs rows alone and in company, and says what that proves."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from carpool.handlers.contract import Decoded
+from carpool.handlers.forms import ReplyForm
+
+from .differences import Difference, Ruler
+from .session import Problem, Session, outcome
+from .sources import Source
+
+Verdict = Literal["safe", "unsafe", "not deterministic", "inconclusive"]
+
+_VALUES = ReplyForm("values")
+_CONFIRMATIONS = 20  # Runs alone of a row that seems to depend on its company.
+_BEYOND_NOISE = 10  # Times a model's own scatter, for its company to be blamed.
+_OUT_OF_MEMORY = "ran out of memory"
+
+
+class Row(Struct, eq=False):
+    name: str
+    decoded: Decoded
+    alone: Any = None  # Its first result, or a `Problem`.
+    shared: bool = False  # It has been in a call with a row whose result is unlike its own.
+
+    @property
+    def fails(self) -> bool:
+        return isinstance(self.alone, Problem)
+
+
+class Finding(Struct):
+    difference: Difference = Difference()
+    row: Row | None = None
+    call_rows: int = 1
+
+
+class Report(Struct):
+    verdict: Verdict
+    reason: str
+    facts: list[str]
+    notes: list[str]
+
+
+class Check:
+    """The session's model must run what is queued together in one call, and must not re-run a failed one."""
+
+    def __init__(self, session: Session, tolerance: float, max_rows: int) -> None:
+        self._session, self._tolerance, self._max_rows = session, tolerance, max_rows
+        self._random = random.Random(0)
+        self._rows: list[Row] = []
+        self._notes: list[str] = []
+        self._unread = 0
+        self._sizes: list[int] = []  # Of the calls with company.
+        self._scatter, self._drift = Finding(), Finding()  # The worst alone, and the worst in company.
+
+    async def run(self, sources: Sequence[Source]) -> Report:
+        await self._draw_rows(sources)
+        for row in self._rows:
+            ((row.alone, _),) = await self._call([row])
+        self._ruler = Ruler(row.alone for row in self._rows)
+        await self._repeat_alone(self._shuffled(self._rows))
+        groups: dict[Hashable, list[Row]] = defaultdict(list)
+        for row in self._rows:
+            groups[row.decoded.key].append(row)
+        for group in groups.values():
+            for company in self._companies(group):
+                await self._try_company(company)
+        await self._repeat_alone(self._rows)
+        if self._drift.row is not None and self._is_over(self._drift.difference):
+            await self._repeat_alone([self._drift.row] * _CONFIRMATIONS)
+        return Report(*self._verdict(), self._facts(), self._notes + self._caveats())
+
+    async def _draw_rows(self, sources: Sequence[Source]) -> None:
+        """Up to `max_rows`, taken from the inputs in turn."""
+        cut = self._session.model.decoder.cut
+        drawn: list[list[Row]] = []
+        for source in self._shuffled(sources) if len(sources) > self._max_rows else sources:
+            if len(drawn) == self._max_rows:
+                break
+            whole = await self._session.decode(source)
+            if isinstance(whole, Problem):
+                self._unread += 1
+                self._notes.append(f"{source.name} was not read: {whole.message}")
+                continue
+            drawn.append([])
+            for at in self._random.sample(range(whole.rows), min(whole.rows, self._max_rows)):
+                piece = Decoded(cut(whole.data, at, at + 1), 1, whole.key, length=whole.length)
+                drawn[-1].append(
+                    Row(f"row {at + 1} of {source.name}" if whole.rows > 1 else source.name, piece)
+                )
+        in_turn = [rows[turn] for turn in range(self._max_rows) for rows in drawn if turn < len(rows)]
+        self._rows = in_turn[: self._max_rows]
+
+    def _companies(self, group: list[Row]) -> Iterator[list[Row]]:
+        """Calls of rows that a server could put together."""
+        limit = self._session.model.options.max_batch_size
+        good = [row for row in group if not row.fails]
+        if limit == 1:
+            return
+        for row in group:
+            if row.fails:  # Company should not mend it.
+                yield [row, self._random.choice(good or group)]
+        for row in good[:4]:
+            yield [row, row]
+        if not good:
+            return
+        for size in sorted({min(size, len(good), limit) for size in (2, 3, 7, 16, limit)} - {1}):
+            order = self._shuffled(good)
+            for start in range(0, len(order), size):
+                yield (order + order)[start : start + size]
+        whole = good[:limit]
+        yield from (whole, whole[::-1]) if len(whole) > 1 else ()
+        # With repeats, up to the largest call that a server would make.
+        for size in sorted({min(len(good) + 2, limit), min(limit, 4096)}):
+            yield self._random.choices(good, k=size)
+
+    async def _try_company(self, company: list[Row]) -> None:
+        outcomes = await self._call(company)
+        if any(isinstance(result, Problem) and _OUT_OF_MEMORY in result.message for result, _ in outcomes):
+            self._notes.append(f"a call of {len(company)} rows ran out of memory; a server would use fewer")
+            return
+        has_failing_row = any(row.fails for row in company)
+        whole = all(rows == len(company) for _, rows in outcomes)
+        self._sizes += [len(company)] if whole else []
+        for row, (result, rows) in zip(company, outcomes, strict=True):
+            if isinstance(result, Problem) and has_failing_row:
+                continue  # A server would run the others again without it.
+            difference = self._compare(row.alone, result)
+            if difference.relative > self._drift.difference.relative:
+                self._drift = Finding(difference, row, rows or len(company))
+            if whole and not row.shared:
+                row.shared = any(self._is_over(self._compare(row.alone, mate.alone)) for mate in set(company))
+
+    async def _repeat_alone(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            ((result, _),) = await self._call([row])
+            difference = self._compare(row.alone, result)
+            if difference.relative > self._scatter.difference.relative:
+                self._scatter = Finding(difference, row)
+
+    async def _call(self, rows: Sequence[Row]) -> list[tuple[Any, int]]:
+        """Each row's result, with the size of the call that really served it."""
+        futures = [self._session.submit(row.decoded, _VALUES) for row in rows]
+        answers = [await outcome(future) for future in futures]
+        return [(one, 0) if isinstance(one, Problem) else (one.result[0], one.timing.rows) for one in answers]
+
+    def _compare(self, first: Any, second: Any) -> Difference:
+        if isinstance(first, Problem) and isinstance(second, Problem):
+            return Difference()
+        return self._ruler.measure(first, second)
+
+    def _verdict(self) -> tuple[Verdict, str]:
+        scatter, drift = self._scatter, self._drift
+        is_random = self._is_over(scatter.difference)
+        noise = _BEYOND_NOISE * scatter.difference.relative if is_random else 0.0
+        if drift.row is not None and self._is_over(drift.difference) and drift.difference.relative > noise:
+            change = drift.difference.told("alone", f"in a call of {drift.call_rows} rows")
+            return "unsafe", f"a row's result depends on its company. For {drift.row.name}, {change}."
+        if scatter.row is not None and is_random:
+            change = scatter.difference.told("alone", "alone again")
+            return "not deterministic", (
+                f"for {scatter.row.name}, {change}. The model is random or keeps state, which would hide "
+                "any effect of batching. Switch off sampling and dropout, and check again."
+            )
+        if lack := self._lack_of_evidence():
+            return "inconclusive", lack
+        return "safe", "each row's result in company was its result alone, within the tolerance."
+
+    def _lack_of_evidence(self) -> str | None:
+        good = [row for row in self._rows if not row.fails]
+        if self._unread:
+            return f"{self._unread} of the inputs could not be read."
+        if len(good) < 2:
+            return f"at least two different rows must succeed alone, but {len(good)} did."
+        if self._session.model.options.max_batch_size == 1:
+            return "max_batch_size is 1, so no rows share a call. Try --batch-size 32."
+        if len({row.decoded.key for row in good}) == len(good):
+            return "no two rows can share a call, since they differ in shape, type or columns."
+        if not any(row.shared for row in good):
+            return (
+                "all rows that shared a call have the same result, so a mix-up could not have shown. "
+                "Give rows with different results."
+            )
+        return None
+
+    def _facts(self) -> list[str]:
+        calls = f"{len(self._sizes)} of {min(self._sizes)} to {max(self._sizes)} rows" if self._sizes else "0"
+        return [
+            f"rows: {len(self._rows)}, each run alone 3 times",
+            f"calls with company: {calls}",
+            f"largest difference in company: {self._drift.difference.amount}",
+            f"largest difference alone: {self._scatter.difference.amount}",
+            f"tolerance: {self._tolerance:g} of a float's size; none for other values",
+        ]
+
+    def _caveats(self) -> list[str]:
+        notes = [f"{row.name} fails alone: {row.alone.message}" for row in self._rows if row.fails]
+        untested = sum(not row.shared and not row.fails for row in self._rows)
+        if untested and any(row.shared for row in self._rows):
+            notes.append(f"{untested} rows prove nothing, since no row with another result could join them")
+        return notes
+
+    def _is_over(self, difference: Difference) -> bool:
+        return difference.relative > self._tolerance
+
+    def _shuffled(self, items: Sequence[Any]) -> list[Any]:
+        return self._random.sample(items, len(items))
