@@ -21,7 +21,7 @@ from .layout import check_size, steps
 from .numbers import decimal_marks, plain_numbers
 from .values import EXACT_IN_FLOAT
 
-_BLOCK = 1 << 17  # Bytes checked at a time: they stay in the cache.
+_BLOCK = 1 << 16  # Bytes checked at a time: they stay in the cache.
 _CHUNK_CELLS = 1 << 18
 _QUOTE, _CR, _LF = b'"\r\n'
 
@@ -247,9 +247,10 @@ def _count_codes(codes: Any, mark: str, signs: bool) -> int:
         earlier, before, first, second = block[:-3], block[1:-2], block[2:-1], block[3:]
         digits = block - np.uint8(48) < 10
         found = (first == 48) & digits[3:] & ~digits[1:-2] & (before != ord(mark))
-        if found.any():  # Not in an exponent, as in 1e-05.
-            found &= ~(((before == 45) | (before == 43)) & (earlier | 32 == 101))
-            count += int(np.count_nonzero(found))
+        if zeros := int(np.count_nonzero(found)):
+            found &= earlier | 32 == 101  # A zero may open an exponent, as in 1e-05.
+            exponents = np.count_nonzero(found & ((before == 45) | (before == 43))) if found.any() else 0
+            count += zeros - int(exponents)
         if signs:
             count += int(
                 np.count_nonzero((first == 43) & (before | 32 != 101) & (second - np.uint8(48) < 10))
