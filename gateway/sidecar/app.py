@@ -1,0 +1,37 @@
+"""The sidecar's ASGI app: our own routes under one prefix, and the upstream everywhere else."""
+
+from __future__ import annotations
+
+import re
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..errors import HttpError
+from ..server import ui_routes
+from ..server.app import bare_app
+from ..server.asgi_inference import error_response
+from ..server.guard import guarded
+from ..server.operations import operations_router
+from .passing import PassThrough
+from .routes import OWN_PREFIX, is_own
+from .service import Sidecar
+
+_HEALTH = re.compile(rf"({OWN_PREFIX})?/(healthz|readyz)|/ping|/health|/v2/health/(live|ready)")
+
+
+def sidecar_app(sidecar: Sidecar) -> ASGIApp:
+    own, passing = bare_app(), PassThrough(sidecar.upstream)
+    own.include_router(operations_router(sidecar), prefix=OWN_PREFIX)
+    own.include_router(ui_routes.router(sidecar))
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if is_own(scope["path"]):
+            return await own(scope, receive, send)
+        try:
+            if sidecar.closed:
+                raise HttpError(503, "the server is shutting down")
+            await passing(scope, receive, send)
+        except HttpError as error:
+            await error_response(error)(scope, receive, send)
+
+    return guarded(app, sidecar, _HEALTH.fullmatch)

@@ -1,0 +1,185 @@
+"""How the express lane serves a request that may be merged: read it, queue it, and send back its share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any, cast
+from urllib.parse import quote
+
+from msgspec import structs
+
+from carpool.batching.ticket import Cause, Failure, Parts, Timing
+from carpool.handlers.compression import inflate
+from carpool.handlers.contract import Decoded
+from carpool.handlers.forms import ReplyForm
+
+from ..errors import HttpError
+from ..models.job import CALLER_LEFT, Inference
+from ..models.registry import Registry
+from ..protocols.base import Head, Protocol, Reply, read_terms
+from ..server.jobs import Caller, HttpJob, header_lines
+from ..server.plan import Plan, explain
+from . import rows
+from .address import URL_SAFE
+from .dialects import Unmergeable
+from .headers import NOT_FORWARDED, NOT_RETURNED, end_to_end, shared
+from .link import Fields, Request, Response
+from .merging import Envelope, Part, Share
+from .passing import relay, reply_of
+from .queues import Queues
+from .rows import Mismatch
+
+if TYPE_CHECKING:
+    from ..server.connection import Connection
+    from .service import Sidecar
+
+_AS_IT_COMES = ReplyForm()
+# Bodies are read here, so they travel plain in both directions.
+_NOT_SENT_PLAIN = NOT_FORWARDED | {"content-encoding", "accept-encoding"}
+
+
+class Merging(Protocol):
+    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+        self.queues = queues = cast(Queues, registry)
+        destination = queues.routes.find(head)
+        assert destination is not None
+        self._destination, self._head, self._terms = destination, head, read_terms(head.headers)
+        target = quote(head.path, URL_SAFE) + (f"?{head.query}" if head.query else "")
+        fields = end_to_end(head.headers.items(), _NOT_SENT_PLAIN)
+        common = header_lines(shared(fields, queues.ignored_headers))
+        self.envelope = Envelope(destination.dialect, target, header_lines(fields), common)
+        self._ours = {"x-batch-size", "x-request-id"} if self._terms.id else {"x-batch-size"}
+
+    def parse(self, body: bytes) -> Inference:
+        """The queue is chosen later, on the event loop. Raises `Unmergeable`."""
+        envelope, destination = self.envelope, self._destination
+        try:
+            reading = envelope.dialect.read(body, self._head.headers)
+        except rows.UNREADABLE:
+            raise Unmergeable from None
+        label = (reading.model or destination.name, destination.version)
+        part = Part(
+            envelope, self.queues.habits_of((self._head.path, hash(label))), reading.tree, body, reading.id
+        )
+        key = (envelope.target, envelope.shared_lines, reading.key)
+        decoded = Decoded(part, reading.rows, key, False, reading.length)
+        return Inference(cast(Any, None), decoded, _AS_IT_COMES, self._terms, state=label)
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        if type(result) is Response:
+            return self._reply(result.status, end_to_end(result.fields, NOT_RETURNED), result.body)
+        body, fields = self.envelope.dialect.write_reply(result.tree, inference.decoded.data.id)
+        return self._reply(200, result.fields + fields, body)
+
+    def _reply(self, status: int, fields: Fields, body: bytes) -> Reply:
+        return reply_of(status, [field for field in fields if field[0] not in self._ours], body)
+
+
+class MergingPlan(Plan):
+    protocol: Merging
+
+    def start(self, body: bytes, caller: Caller) -> None:
+        if self.refusal is not None:
+            return self.turn_away(*self.refusal, caller)
+        arrival = monotonic()
+        try:
+            if self._allowance is not None:
+                self._allowance.spend()
+            if len(body) > self._inline_bytes:
+                caller.pending = asyncio.create_task(self._start_on_a_thread(body, arrival, caller))
+            else:
+                self._queue(self._read(body), arrival, caller)
+        except Exception as error:
+            self.turn_away(*explain(error), caller)
+        return None
+
+    def pass_on(self, body: bytes, arrival: float, caller: Caller) -> None:
+        """Send the request upstream alone, once, outside every queue."""
+        caller.pending = task = asyncio.create_task(self._relay(body, arrival, caller))
+        relays = cast("Sidecar", self._service).relays
+        relays.add(task)
+        task.add_done_callback(relays.discard)
+
+    def _read(self, body: bytes) -> Inference | bytes:
+        """The plain body, if it cannot be merged."""
+        if self._encoding != "identity":
+            body = inflate(body, self._encoding, self._service.registry.limits)
+        try:
+            return self.protocol.parse(body)
+        except Unmergeable:
+            return body
+
+    def _queue(self, read: Inference | bytes, arrival: float, caller: Caller) -> None:
+        if isinstance(read, bytes):
+            return self.pass_on(read, arrival, caller)
+        read.model = self.protocol.queues.queue_for(read.state)
+        job = MergedJob.submit(read, arrival, len(read.decoded.data.body), (self, caller))
+        if job.receiver is not None:
+            caller.pending = job
+        return None
+
+    async def _start_on_a_thread(self, body: bytes, arrival: float, caller: Caller) -> None:
+        decoding = self._service.registry.decoding
+        try:
+            read = await decoding.run(partial(self._read, body), len(body), arrival + self._timeout)
+            self._queue(read, arrival, caller)
+        except asyncio.CancelledError:
+            self._count(CALLER_LEFT)
+            raise
+        except Exception as error:
+            self.turn_away(*explain(error), caller)
+
+    async def _relay(self, body: bytes, arrival: float, caller: Caller) -> None:
+        envelope, upstream = self.protocol.envelope, self.protocol.queues.upstream
+        request = Request("POST", envelope.target, envelope.own_lines, body, repeatable=False)
+        seconds, limit = arrival + self._timeout - monotonic(), self._service.options.max_body_bytes
+        in_sequence = b'"sequence_id"' in body
+        try:
+            self._count(
+                await relay(upstream, request, cast("Connection", caller), seconds, limit, in_sequence)
+            )
+        except HttpError as error:
+            self.turn_away(*explain(error), caller)
+
+
+class MergedJob(HttpJob, eq=False):
+    was_cut: bool = False
+
+    def cut(self, start: int, stop: int) -> Any:
+        self.was_cut = True
+        part = self.payload[0]
+        piece = structs.replace(part, tree=rows.cut(part.tree, start, stop), body=None)
+        return piece, stop - start, *self.payload[2:]
+
+    def succeed(self, result: Any, timing: Timing) -> None:
+        if type(result) is Parts:
+            last = result.results[-1]
+            try:
+                result = Share(rows.join([share.tree for share in result.results]), last.fields, last.rows)
+            except rows.UNREADABLE:
+                message = (
+                    "the request had to be split, and the upstream's replies to its parts differ in form"
+                )
+                return self.fail(Failure(Cause.UPSTREAM, message, Mismatch(message)))
+        # One of the scheduler's calls may have been several requests upstream.
+        served = result.rows if type(result) is Share else self.rows
+        if served != timing.rows:
+            timing = Timing(served, timing.started, timing.ended)
+        self.receiver[0].protocol.queues.confirm(self.inference.state)
+        return super().succeed(result, timing)
+
+    def fail(self, failure: Failure) -> None:
+        (plan, caller), detail = self.receiver, failure.detail
+        about_a_piece = isinstance(detail, Response | Mismatch) and failure.cause is not Cause.REFUSED
+        if self.was_cut and about_a_piece and self.inference.model.options.isolate:
+            # The cut itself may be what is wrong, and only the whole request gets the true answer.
+            self.receiver = None
+            plan.pass_on(self.payload[0].body, self.arrival, caller)
+        elif type(detail) is Response:
+            caller.send(plan.protocol.render(self.inference, detail), plan.headers)
+            self._end_with(detail.status)
+        else:
+            super().fail(failure)

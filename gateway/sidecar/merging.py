@@ -1,0 +1,112 @@
+"""From the sidecar's queued requests to one upstream request, and from its reply to theirs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from carpool.batching.ticket import Cause, Failure
+from carpool.handlers.compression import inflate
+from carpool.handlers.contract import InputLimits
+
+from ..models.execution import Payload
+from ..protocols.base import JSON, error_reply
+from ..server.jobs import header_lines
+from . import rows
+from .dialects import Dialect
+from .headers import NOT_RETURNED, OF_THE_WHOLE_REPLY, end_to_end
+from .lessons import Trust
+from .link import Fields, Request, Response
+from .rows import Mismatch, Tree
+from .sharing import Extras
+from .slots import Courier
+
+_BULKY_BYTES = 4 << 20
+_NOT_SHARED = NOT_RETURNED | OF_THE_WHOLE_REPLY
+
+
+class Habits:
+    """What one route's replies have shown."""
+
+    def __init__(self) -> None:
+        self.trust, self.extras = Trust(), Extras()
+
+
+class Envelope(Struct, frozen=True):
+    """What a request's head says about its way upstream."""
+
+    dialect: Dialect
+    target: str
+    own_lines: bytes  # For a call that is this request alone.
+    shared_lines: bytes
+
+
+class Part(Struct, gc=False):
+    """A request's rows, or some of them. It is the data of a payload."""
+
+    envelope: Envelope
+    habits: Habits
+    tree: Tree
+    body: bytes | None  # As it came; None for a piece.
+    id: Raw | None = None
+
+
+class Share(Struct, gc=False):
+    tree: Tree
+    fields: Fields
+    rows: int  # In the call.
+
+
+class Merger(Courier):
+    """A request that runs alone goes as it came, and gets the upstream's `Response` as it is."""
+
+    def __init__(self, limits: InputLimits) -> None:
+        self._limits = limits
+
+    def trust(self, payload: Payload) -> Trust:
+        part: Part = payload[0]
+        return part.habits.trust
+
+    def is_bulky(self, payloads: list[Payload]) -> bool:
+        return len(payloads) > 1 and sum([len(p[0].body or b"") for p in payloads]) > _BULKY_BYTES
+
+    def request(self, payloads: list[Payload]) -> Request:
+        first: Part = payloads[0][0]
+        envelope = first.envelope
+        if len(payloads) == 1 and first.body is not None:
+            return Request("POST", envelope.target, envelope.own_lines, first.body)
+        body, fields = envelope.dialect.write_request(rows.join([payload[0].tree for payload in payloads]))
+        return Request("POST", envelope.target, envelope.shared_lines + header_lines(fields), body)
+
+    def answers(self, payloads: list[Payload], response: Response) -> list[Any]:
+        first: Part = payloads[0][0]
+        dialect, counts = first.envelope.dialect, [payload[1] for payload in payloads]
+        alone, total, plain = len(payloads) == 1 and first.body is not None, sum(counts), response
+        try:
+            if coding := response.header("content-encoding"):
+                plain = Response(200, response.fields, inflate(response.body, coding, self._limits))
+            tree = dialect.results(plain, total, first.habits.extras, alone)
+        except rows.UNREADABLE as error:
+            raise Mismatch(f"the reply cannot be read as results: {error!r:.200}") from None
+        if alone:
+            return [response]
+        fields = end_to_end(response.fields, _NOT_SHARED)
+        shares = dialect.shares(tree, [payload[0].tree for payload in payloads], counts)
+        return [Share(share, fields, total) for share in shares]
+
+    def unsliced(self, payload: Payload, response: Response, mismatch: Mismatch) -> Any:
+        if payload[0].body is None:
+            message = "the request had to be split, but the upstream does not give one result for each row"
+            return Failure(Cause.UPSTREAM, message, mismatch)
+        return response
+
+    def failure(self, response: Response) -> Failure:
+        cause = Cause.BAD_INPUT if response.status < 500 else Cause.UPSTREAM
+        return Failure(cause, f"the upstream answered {response.status}", response)
+
+    def refusal(self, status: int, retry_after: float) -> Failure:
+        message = f"the upstream keeps answering {status}"
+        fields = [("content-type", JSON), ("retry-after", str(int(retry_after) + 1))]
+        reply = Response(status, fields, error_reply(status, message).body)
+        return Failure(Cause.REFUSED, message, reply, retry_after)

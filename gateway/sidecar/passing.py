@@ -1,0 +1,155 @@
+"""Passes a request to the upstream and its reply back, each as it comes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from ..errors import HttpError
+from ..protocols.base import Reply
+from ..server.jobs import header_lines
+from .headers import NOT_FORWARDED, NOT_RETURNED, end_to_end
+from .link import Fields, Link, Lost, Overlong, Request, Unreachable
+from .replica import Replica
+from .upstream import Upstream
+
+if TYPE_CHECKING:
+    from starlette.types import Message, Receive, Scope, Send
+
+    from ..server.connection import Connection
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+class PassThrough:
+    """An ASGI app."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Raises HttpError if there is no reply to pass on."""
+        uploaded, left = asyncio.Event(), asyncio.Event()
+
+        async def upload() -> AsyncIterator[bytes]:
+            while (message := await receive())["type"] == "http.request":
+                yield message["body"]
+                if not message["more_body"]:
+                    uploaded.set()
+                    return
+            left.set()
+            await asyncio.Future()  # Ending here would make a body that was cut short look whole.
+
+        async def notice_leaving() -> None:
+            await uploaded.wait()
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            left.set()
+
+        request = _request(scope)
+        if request.length == 0:
+            uploaded.set()
+        else:
+            request.body, request.repeatable = upload(), False
+        passing = asyncio.create_task(self._pass(request, send))
+        passing.add_done_callback(lambda _: left.set())
+        noticing = asyncio.create_task(notice_leaving())
+        try:
+            await left.wait()
+            if passing.done():
+                passing.result()
+        finally:
+            passing.cancel()
+            noticing.cancel()
+
+    async def _pass(self, request: Request, send: Send) -> None:
+        replica, link = await _open(self._upstream, request, steady=False)
+        try:
+            fields = _returned(replica, link, frozenset({"date"}))
+            headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in fields]
+            await send({"type": "http.response.start", "status": link.status, "headers": headers})
+            while part := await link.read():
+                await send(_body(part, more=True))
+            await send(_body(b"", more=False))
+        except Lost:
+            return  # With its reply unfinished the caller's connection is closed, which tells it.
+        finally:
+            replica.release(link)
+
+
+async def relay(
+    upstream: Upstream, request: Request, caller: Connection, seconds: float, limit: int, steady: bool
+) -> int:
+    """For a request that the express lane has read whole. Returns the status sent, or raises HttpError."""
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            replica, link = await _open(upstream, request, steady)
+            try:
+                fields = _returned(replica, link, NOT_RETURNED)
+                if link.status == 200 and not any(name == "content-length" for name, _ in link.fields):
+                    deadline.reschedule(None)
+                    await _stream(link, fields, caller)
+                else:
+                    caller.send(reply_of(link.status, fields, (await link.read_whole(limit)).body), b"")
+                return link.status
+            finally:
+                replica.release(link)
+    except TimeoutError:
+        raise HttpError(504, "the deadline passed before the upstream answered") from None
+    except (Lost, Overlong) as error:
+        raise HttpError(502, f"the upstream gave no answer: {error}") from None
+
+
+def reply_of(status: int, fields: Fields, body: bytes) -> Reply:
+    content_type = next(
+        (value for name, value in fields if name == "content-type"), "application/octet-stream"
+    )
+    return Reply(body, content_type, [field for field in fields if field[0] != "content-type"], status)
+
+
+async def _stream(link: Link, fields: Fields, caller: Connection) -> None:
+    caller.open_stream(header_lines(fields))
+    try:
+        while part := await link.read():
+            caller.send_part(part)
+            await caller.writable.wait()
+    except Lost:
+        caller.transport.close()
+    else:
+        caller.close_stream()
+
+
+async def _open(upstream: Upstream, request: Request, steady: bool) -> tuple[Replica, Link]:
+    try:
+        return await upstream.open(request, steady=steady, patient=request.method not in _SAFE_METHODS)
+    except Unreachable as error:
+        raise HttpError(503, str(error), retry_after=1.0) from None
+    except Lost as error:
+        raise HttpError(502, f"the upstream gave no answer: {error}") from None
+
+
+def _request(scope: Scope) -> Request:
+    fields = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]]
+    framing, method, query = dict(fields), scope["method"], scope["query_string"]
+    target = (scope["raw_path"] + (b"?" + query if query else b"")).decode(errors="surrogateescape")
+    length = None if "transfer-encoding" in framing else int(framing.get("content-length", 0))
+    lines = header_lines(end_to_end(fields, NOT_FORWARDED))
+    body = b"" if "content-length" in framing else None
+    return Request(method, target, lines, body, method in _SAFE_METHODS, length)
+
+
+def _returned(replica: Replica, link: Link, without: frozenset[str]) -> Fields:
+    """A redirect to the upstream's own address would lead the caller round the sidecar."""
+    address = replica.address
+    base = f"{'https' if address.tls else 'http'}://{address.authority}{address.path}"
+    return [
+        (name, value.removeprefix(base))
+        if name == "location" and value.startswith(base + "/") and not value.startswith(base + "//")
+        else (name, value)
+        for name, value in end_to_end(link.fields, without)
+    ]
+
+
+def _body(part: bytes, *, more: bool) -> Message:
+    return {"type": "http.response.body", "body": part, "more_body": more}

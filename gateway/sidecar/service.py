@@ -1,0 +1,116 @@
+"""`carpool sidecar`: a server whose models are another server's."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from ..config.options import ModelOptions, ServerOptions
+from ..config.settings import PREFIX, load_settings
+from ..errors import StartupError
+from ..logs import log
+from ..protocols.base import Head, Protocol
+from ..server.access import Access
+from ..server.plan import Plan
+from ..server.run import run
+from ..server.service import Service
+from .address import parse_address
+from .lane import Merging, MergingPlan
+from .options import OPTIONS
+from .queues import OTHERS, Queues
+from .routes import OWN_PREFIX, Routes
+from .supervisor import Supervisor
+from .upstream import Upstream
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+
+class Sidecar(Service):
+    registry: Queues
+
+    def __init__(self, queues: Queues, command: Sequence[str]) -> None:
+        super().__init__(queues, [])
+        self.access = Access(self.options, own_header=True)
+        self.upstream = queues.upstream
+        self.relays: set[asyncio.Task[None]] = set()
+        # The variables that set up the sidecar, its keys among them, are not meant for the command.
+        own = {PREFIX + name.upper() for name in OPTIONS}
+        environment = {name: value for name, value in os.environ.items() if name not in own}
+        self._supervisor = Supervisor(command, environment, self.upstream) if command else None
+
+    def route(self, head: Head) -> tuple[type[Protocol], dict[str, str]] | None:
+        return None if self.registry.routes.find(head) is None else (Merging, {})
+
+    def plan(self, head: Head) -> Plan | None:
+        found = self.route(head)
+        return None if found is None else MergingPlan(self, head, *found)
+
+    async def start(self) -> None:
+        self.upstream.start()
+        self.registry.queue_for(OTHERS)
+        for path in self.registry.routes.custom:
+            self.registry.confirm((path, ""))
+        await (self.upstream.wait_ready() if self._supervisor is None else self._supervisor.start())
+        self.registry.loading = False
+
+    def reload(self) -> None:
+        try:
+            self.access.read_keys()
+        except StartupError as error:
+            log.error("the old keys stay in force: %s", error)
+        self.forget_plans()
+
+    async def drain(self) -> None:
+        loop = asyncio.get_running_loop()
+        ends = loop.time() + self.options.grace_ms / 1000
+        await super().drain()
+        if self.relays:
+            await asyncio.wait(set(self.relays), timeout=max(0.0, ends - loop.time()))
+
+    async def stop(self) -> None:
+        await self.upstream.stop()
+        await super().stop()
+        if self._supervisor is not None:
+            await self._supervisor.stop()
+
+
+def run_sidecar(
+    urls: Sequence[str],
+    command: Sequence[str],
+    batch_routes: Sequence[str],
+    ignored_headers: Sequence[str],
+    health_path: str | None,
+    options: Mapping[str, Any],
+) -> None:
+    addresses = [parse_address(url) for url in dict.fromkeys(urls)]
+    if any(address.query for address in addresses):
+        raise StartupError("--upstream takes a server's base URL, with no query string")
+    settings = load_settings([], options)
+    # Variables for any other option can only be meant for a Carpool that is the upstream.
+    server = {name: value for name, value in structs.asdict(settings.server).items() if name in OPTIONS}
+    overrides = {name: value for name, value in settings.overrides.items() if name in OPTIONS}
+    settings = structs.replace(settings, server=ServerOptions(**server), overrides=overrides)
+    own = (settings.server.host, settings.server.port)
+    if any((address.host.replace("localhost", "127.0.0.1"), address.port) == own for address in addresses):
+        raise StartupError(
+            f"the upstream has the sidecar's own port, {own[1]}: give the sidecar another --port"
+        )
+    upstream = Upstream(addresses, ModelOptions(**overrides).timeout_ms / 1000, health_path)
+    ignored = frozenset(name.strip().lower() for name in ignored_headers)
+    sidecar = Sidecar(Queues(settings, upstream, Routes(batch_routes), ignored), command)
+
+    def build_app(_: Service) -> ASGIApp:
+        from .app import sidecar_app
+
+        return sidecar_app(sidecar)
+
+    def announce(_: Service, url: str) -> str:
+        origins = ", ".join(address.origin + address.path for address in addresses)
+        return f"Carpool is ready at {url} (metrics: {url}{OWN_PREFIX}/metrics)\n\n  batching for {origins}\n"
+
+    run(sidecar, build_app, announce)

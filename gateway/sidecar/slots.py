@@ -1,0 +1,216 @@
+"""The runner for an upstream: each call that may be in flight is one of the batcher's workers."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Hashable
+from time import monotonic
+from typing import Any, Protocol, TypeVar
+
+from carpool.batching.ticket import Cause, Failure
+from carpool.batching.worker import Call, Fault, Trouble
+from carpool.handlers.errors import BadInput
+
+from ..logs import Throttle
+from ..models.execution import Payload
+from ..models.failures import failure_from, model_failure
+from ..models.served import ServedModel
+from .lessons import Refusals, SizeLimit, Trust, remember
+from .link import Lost, Overlong, Request, Response, Unreachable
+from .rows import Mismatch
+from .upstream import Upstream
+
+Result = TypeVar("Result")
+
+AWAY = Failure(Cause.REFUSED, "the upstream is not ready", retry_after=1.0)
+_LATER = Fault(Trouble.UNAVAILABLE, AWAY)
+DEFAULT_WORKERS = 2  # One call's reply is shared out while the next runs.
+_INLINE_BYTES = 512 << 10  # More is joined or split on a thread.
+
+_throttle = Throttle(5)
+
+
+class Courier(Protocol):
+    """Knows what the payloads are. `request` and `answers` may be called on any thread."""
+
+    def trust(self, payload: Payload) -> Trust: ...
+
+    def is_bulky(self, payloads: list[Payload]) -> bool: ...
+
+    def request(self, payloads: list[Payload]) -> Request: ...
+
+    def answers(self, payloads: list[Payload], response: Response) -> list[Any]:
+        """One result for each payload, from a 200. Raises `Mismatch`."""
+
+    def unsliced(self, payload: Payload, response: Response, mismatch: Mismatch) -> Any:
+        """The result for a request that ran alone, and whose 200 does not match its rows."""
+
+    def failure(self, response: Response) -> Failure: ...
+
+    def refusal(self, status: int, retry_after: float) -> Failure:
+        """For those whom the upstream keeps turning away. It must quote nothing of theirs."""
+
+
+class Slots:
+    def __init__(self, model: ServedModel, upstream: Upstream, courier: Courier, reply_limit: int) -> None:
+        self._model, self._upstream, self._courier = model, upstream, courier
+        self._batcher, self._reply_limit = model.batcher, reply_limit
+        self._slots: list[_Slot] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._size = SizeLimit()
+        self._refusals: dict[Hashable, Refusals] = {}
+        upstream.on_change.append(self._resize)
+        self._resize()
+
+    @property
+    def ready(self) -> bool:
+        return self._upstream.ready
+
+    async def stop(self) -> None:
+        if self._resize in self._upstream.on_change:
+            self._upstream.on_change.remove(self._resize)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def start(self, call: Call) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._run(call))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def replace(self, slot: _Slot) -> None:
+        if slot in self._slots:
+            self._slots.remove(slot)
+        self._resize()
+
+    def _resize(self) -> None:
+        model, upstream = self._model, self._upstream
+        wanted = sum(1 if one.fragile else model.options.workers for one in upstream.replicas if one.up)
+        self._slots.sort(key=self._batcher.is_busy, reverse=True)
+        while len(self._slots) > wanted:
+            self._batcher.remove_worker(self._slots.pop())
+        while len(self._slots) < wanted:
+            self._slots.append(_Slot(self))
+            self._batcher.add_worker(self._slots[-1])
+        model.down = AWAY if upstream.given_up else None
+        if upstream.given_up:
+            self._batcher.fail_waiting(AWAY)
+
+    async def _run(self, call: Call) -> None:
+        try:
+            await self._deliver(call)
+        except BadInput as error:
+            call.fail(Fault(Trouble.ERROR, failure_from(error)))
+        except Exception as error:
+            call.fail(Fault(Trouble.ERROR, model_failure(error)))
+
+    async def _deliver(self, call: Call) -> None:
+        """One request for the whole call or, while replies cannot be sliced, one for each payload."""
+        payloads, trust = call.payloads, self._courier.trust(call.payloads[0])
+        results: list[Any] = []
+        apart, yield_at = False, monotonic() + self._batcher.limits.call_timeout / 4
+        while True:
+            done = len(results)
+            group = payloads[done : done + 1] if apart or trust.owed else payloads[done:]
+            try:
+                outcome = await self._ask(call.key, group, trust)
+            except Mismatch as mismatch:
+                # Halves could match by chance, so each request goes alone.
+                apart = True
+                if self._model.options.isolate:
+                    continue
+                message = "the upstream's reply does not have one result for each row"
+                outcome = [Failure(Cause.UPSTREAM, message, str(mismatch))] * len(group)
+            if isinstance(outcome, Fault):
+                if len(group) > 1 or len(payloads) == 1 or outcome.trouble is not Trouble.ERROR:
+                    return call.fail(outcome)
+                outcome = [outcome.failure]
+            results += outcome
+            if len(results) == len(payloads):
+                return call.finish(results, sum([payload[1] for payload in group]))
+            call.settle(done, outcome[0])
+            if monotonic() > yield_at or not call.wanted():
+                return call.fail(_LATER)
+
+    async def _ask(self, key: Hashable, group: list[Payload], trust: Trust) -> list[Any] | Fault:
+        courier, merged, rows = self._courier, len(group) > 1, sum([payload[1] for payload in group])
+        request = await _computed(courier.is_bulky(group), courier.request, group)
+        response = await self._send(key, request)
+        if isinstance(response, Fault):
+            return response
+        if isinstance(response, Failure):
+            return [response] * len(group)
+        if response.status != 200:
+            too_large = self._size.explains(response, rows, merged)
+            return Fault(Trouble.TOO_LARGE if too_large else Trouble.ERROR, courier.failure(response))
+        self._size.succeeded(rows)
+        try:
+            answers = await _computed(len(response.body) > _INLINE_BYTES, courier.answers, group, response)
+        except Mismatch as mismatch:
+            if merged or trust.owed < trust.FIRST_PENALTY:
+                message = "%s: requests go one at a time for now, since %s"
+                _throttle.log(logging.WARNING, message, self._model.name, mismatch)
+            trust.mismatched(merged)
+            if merged:
+                raise
+            return [courier.unsliced(group[0], response, mismatch)]
+        trust.matched(merged)
+        return answers
+
+    async def _send(self, key: Hashable, request: Request) -> Response | Fault | Failure:
+        """A `Failure` is for every request in the call."""
+        upstream, now = self._upstream, monotonic()
+        refusals = self._refusals.get(key) if self._refusals else None
+        if refusals is not None and refusals.is_stale(now):
+            refusals = None
+        replica = upstream.choose(refusals.resting(now) if refusals else ())
+        if replica is None:
+            return self._put_off(refusals, now)
+        request.repeatable = self._model.options.isolate
+        try:
+            response = await replica.fetch(request, self._reply_limit)
+        except Unreachable:
+            return self._put_off(None, now)
+        except Lost as error:
+            replica.dropped_a_call()
+            return Fault(Trouble.DIED, Failure(Cause.UPSTREAM, f"the upstream gave no answer: {error}"))
+        except Overlong as error:
+            return Fault(Trouble.TOO_LARGE, Failure(Cause.UPSTREAM, str(error)))
+        now = monotonic()
+        if response.status in (429, 503):
+            refusals = remember(self._refusals, key, refusals or Refusals(now))
+            refusals.add(now, replica, response)
+            return self._put_off(refusals, now)
+        if refusals is not None:
+            refusals.since = now
+            if not refusals.resting(now):
+                self._refusals.pop(key, None)
+        return response
+
+    def _put_off(self, refusals: Refusals | None, now: float) -> Fault | Failure:
+        upstream = self._upstream
+        if upstream.given_up:
+            return AWAY
+        if refusals is not None:
+            free_at = min((refusals.until.get(one, now) for one in upstream.replicas if one.up), default=now)
+            if free_at > max(now, refusals.since + upstream.patience):
+                return self._courier.refusal(refusals.status, free_at - now)
+        return _LATER
+
+
+class _Slot:
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+
+    def run(self, call: Call) -> None:
+        self._task = self._slots.start(call)
+
+    def abort(self) -> None:
+        self._task.cancel()
+        self._slots.replace(self)
+
+
+async def _computed(on_thread: bool, function: Callable[..., Result], *arguments: Any) -> Result:
+    return await asyncio.to_thread(function, *arguments) if on_thread else function(*arguments)
