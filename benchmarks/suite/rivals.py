@@ -51,7 +51,7 @@ class Server(NamedTuple):
         return dict(word.split("=") for word in words)
 
 
-_SMALL_BATCHES = {"minilm": "MAX_BATCH=1", "resnet": "MAX_BATCH=4"}
+_SMALL_BATCHES = {"minilm": "MAX_BATCH=1", "resnet": "MAX_BATCH=8"}
 
 SERVERS = {
     "carpool": Server("Carpool", "carpool", "bare"),
@@ -69,7 +69,7 @@ SERVERS = {
         {
             "*": "MAX_LATENCY_MS=1000",
             "minilm": "MAX_BATCH=2 MAX_LATENCY_MS=60000",
-            "resnet": "MAX_BATCH=4 MAX_LATENCY_MS=60000",
+            "resnet": "MAX_BATCH=8 MAX_LATENCY_MS=60000",
         },
     ),
     "fastapi": Server("FastAPI, unbatched", "fastapi", "bare"),

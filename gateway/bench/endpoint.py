@@ -108,6 +108,9 @@ async def locate(url: str, protocol: str | None, model: str | None, headers: Map
         model = unquote(parts.path.strip("/")) or model
         if protocol or not model:
             raise BenchError("a gRPC URL is grpc://HOST:PORT/MODEL, and takes no --protocol")
+        for name, value in headers.items():
+            if not (re.fullmatch(r"[a-z0-9_.-]+(?<!-bin)", name) and value.isascii() and value.isprintable()):
+                raise BenchError(f"the header {name} cannot be sent as gRPC metadata, which is plain ASCII")
         return Endpoint(url, "grpc", model, headers)
     if not parts.path:
         endpoint = Endpoint(url, protocol or "native", model, headers)

@@ -18,6 +18,7 @@ from .http import Request
 from .inputs import CSV, JSON, Input
 from .results import BenchError
 
+UNFIT = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 # An object with one of these keys is taken to be a whole request already.
 _OWN_KEYS = {
     "tfserving": {"instances", "inputs", "examples"},
@@ -30,7 +31,7 @@ _OWN_KEYS = {
 def wrap(item: Input, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> Request:
     try:
         return _wrap(item, endpoint, specs)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+    except UNFIT as error:
         raise unfit(item, endpoint.protocol, error) from None
 
 

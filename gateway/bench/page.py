@@ -13,7 +13,7 @@ from .verdict import figure, peak
 
 _PERCENTILES = ("10", "25", "50", "75", "90", "95", "99", "99.9")
 _SIZE_BANDS = ((1, "1"), (4, "2-4"), (16, "5-16"), (64, "17-64"), (256, "65-256"), (float("inf"), "more"))
-_NO_HEADER = '<p class="none">The server did not send the <code>{}</code> header.</p>'
+_NO_HEADER = '<p class="none">Nothing to show. This needs answers with the <code>{}</code> header.</p>'
 
 
 def render(report: Report) -> str:
@@ -26,7 +26,7 @@ def render(report: Report) -> str:
          _latency_against_throughput(report, measured)),
         ("Percentiles", "At the load with the most throughput.", _percentiles(measured)),
         ("Batch sizes", "Share of requests, by the rows in their model call.", _batch_sizes(measured)),
-        ("Where the time goes", "Mean time of a request.", _time_spent(measured)),
+        ("Where the time goes", "Mean time of a request, in runs with none late.", _time_spent(measured)),
     ]  # fmt: skip
     about = f"{describe(report)}. Started {report.started_at}, from {report.cores} cores."
     return f"""<!doctype html>
@@ -58,7 +58,9 @@ def _card(title: str, subtitle: str, content: str) -> str:
 def _in_order(series: Series) -> list[Run]:
     """Lightest load first. A search's opening closed loop is no point on its curve."""
     runs = [run for run in series.runs if run.load.rate is not None] or series.runs
-    return sorted(runs, key=lambda run: (run.load.rate or 0, run.load.end_rate or 0, run.load.connections))
+    return sorted(
+        runs, key=lambda run: (max(run.load.rate or 0, run.load.end_rate or 0), run.load.connections)
+    )
 
 
 def _latency_against_throughput(report: Report, measured: list[Series]) -> str:
@@ -115,7 +117,8 @@ def _time_spent(measured: list[Series]) -> str:
     bars = []
     for series in measured:
         for run in _in_order(series):
-            if run.latency_ms and run.queue_ms and run.model_ms:
+            # A late request has a latency but no timings, so its wait would be put down to the network.
+            if run.latency_ms and run.queue_ms and run.model_ms and not run.counts.late:
                 whole, queue, model = run.latency_ms.mean, run.queue_ms.mean, run.model_ms.mean
                 shares = queue, model, max(whole - queue - model, 0)
                 bars.append(Bar(run_label(series.name, run.load), shares, f"{figure(whole)} ms"))

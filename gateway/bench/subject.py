@@ -37,8 +37,12 @@ async def prepare(
     endpoint: Endpoint, given: Sequence[Input], tolerance: float | None, seconds: float
 ) -> Subject:
     inputs = given
-    needs_specs = not given or endpoint.protocol in ("v2", "v2-binary", "grpc")
-    specs = await declared_inputs(endpoint) if needs_specs else []
+    if endpoint.protocol == "grpc":
+        from . import grpc_channel
+
+        specs = await grpc_channel.declared_inputs(endpoint)
+    else:
+        specs = await declared_inputs(endpoint) if not given or endpoint.protocol.startswith("v2") else []
     if not given:
         inputs, query = await make_up(endpoint, specs)
         if not endpoint.parts.query:
@@ -63,6 +67,10 @@ async def prepare(
 def _connect(
     endpoint: Endpoint, inputs: Sequence[Input], specs: Sequence[Spec]
 ) -> tuple[Channel, Callable[[Flight], Any]]:
+    if endpoint.protocol == "grpc":
+        from .grpc_channel import GrpcChannel, read_answer, to_message
+
+        return GrpcChannel(endpoint, [to_message(item, endpoint, specs) for item in inputs]), read_answer
     requests = [wrap(item, endpoint, specs) for item in inputs]
     return HttpChannel(endpoint.url, requests, endpoint.headers), answer_reader(endpoint.protocol)
 

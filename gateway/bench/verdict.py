@@ -64,7 +64,8 @@ def _best(series: Series) -> str:
     if not run.counts.right:
         return _named(series, "no request got a right answer in time.")
     sentence = f"{figure(run.throughput)} right answers a second at {run.load.label}"
-    return _named(series, f"{sentence}, with a p99 of {figure(run.percentile('99'))} ms.")
+    errors = f" and {run.counts.error_percent:.3g}% errors" if run.counts.error_percent else ""
+    return _named(series, f"{sentence}, with a p99 of {figure(run.percentile('99'))} ms{errors}.")
 
 
 def _searched(series: Series, aim_ms: float) -> str:

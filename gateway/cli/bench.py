@@ -113,8 +113,8 @@ def bench(
                 raise BenchError(f"cannot write {path}: its folder is missing or read-only")
         if subject and subject.endswith(".json") and "://" not in subject:
             for option in context.command.params:
-                name = option.name or ""
-                if name not in _FOR_SAVED_RESULTS and context.params[name] not in (option.default, (), []):
+                given = context.params.get(option.name or "")
+                if option.name not in _FOR_SAVED_RESULTS and given not in (option.default, None, (), []):
                     raise BenchError(f"{subject} is only shown, not run again, so leave out {option.opts[0]}")
             report = results.load(Path(subject))
             if limits != Thresholds():
