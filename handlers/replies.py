@@ -107,6 +107,10 @@ def _native(
         return encode_media(value, form.accept)
     if media_type == media_types.OCTET_STREAM and isinstance(value, bytes):
         return Encoded(bytes(value), media_type)
+    if "audio/" in form.accept:
+        from .media.writing import with_clips_as_files
+
+        value = with_clips_as_files(value, form.accept)
     return jsonio.dumps(value, form.nan_tokens)
 
 

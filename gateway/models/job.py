@@ -20,6 +20,7 @@ from ..logs import Throttle
 from .context import Context, SequenceStep
 from .execution import Extra, WithHeaders
 from .failures import failure_from, status_of
+from .remarks import merge_headers
 from .served import ServedModel
 
 CALLER_LEFT = 499
@@ -120,16 +121,16 @@ class Job(Ticket, eq=False):
         except Exception as error:
             self.fail(error.failure if isinstance(error, Failed) else failure_from(error))
             return
-        self.receiver = None
         meter = model.meter
         meter.latency.fresh.append(timing.ended - self.arrival)
         meter.queue_time.fresh.append(timing.started - self.arrival)
         if model.watchers:
             self._tell_watchers(200, timing)
+        self.receiver = None
 
     def fail(self, failure: Failure) -> None:
         status = status_of(failure)
-        self.deliver_error(status, for_caller(failure, self.inference.model.name, self._known_id()))
+        self.deliver_error(status, for_caller(failure, self.inference.model.name, self.inference.terms.id))
         self._end_with(status)
 
     def cancel(self) -> None:
@@ -153,7 +154,7 @@ class Job(Ticket, eq=False):
         for index, result in enumerate(results):
             if type(result) is WithHeaders:
                 results[index] = result.result
-                headers |= result.headers
+                merge_headers(headers, result.headers)
         try:
             whole = await asyncio.to_thread(
                 rejoin, results, self.inference.decoded.single, self.inference.form
@@ -167,14 +168,10 @@ class Job(Ticket, eq=False):
         else:
             self.succeed(WithHeaders(whole, headers), timing)
 
-    def _known_id(self) -> str | None:
-        extra = self.payload[4]
-        return extra.context.id if extra and extra.context else self.inference.terms.id
-
     def _end_with(self, status: int) -> None:
-        self.receiver = None
         self.inference.model.meter.errors[status] += 1
         self._tell_watchers(status, None)
+        self.receiver = None
 
     def _tell_watchers(self, status: int, timing: Timing | None) -> None:
         for watcher in self.inference.model.watchers:
@@ -222,7 +219,9 @@ def for_caller(failure: Failure, model: str, request_id: str | None) -> Failure:
 
 
 def _context(inference: Inference) -> Context:
+    if inference.terms.id is None:  # The model and the log should know the request by one name.
+        inference.terms = structs.replace(inference.terms, id=uuid.uuid4().hex)
     terms = inference.terms
     names = (name.lower() for name in inference.model.options.headers)
     headers = {name: terms.headers[name] for name in names if name in terms.headers}
-    return Context(id=terms.id or uuid.uuid4().hex, headers=headers, sequence=terms.sequence)
+    return Context(id=str(terms.id), headers=headers, sequence=terms.sequence)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+
+.PHONY: demo test test-heavy lint
+
+demo: .venv/core
+	$(BIN)/carpool serve --demo
+
+test: .venv/dev
+	$(PYTEST) -m "not heavy"
+
+# These skip, each with its reason, unless what they need is there. .ci/run installs all of it.
+test-heavy: .venv/dev
+	$(PYTEST) --numprocesses 2 -m heavy
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	.ci/typecheck
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch .venv/core $@

@@ -1,0 +1,152 @@
+"""Checked load on a server whose workers are killed and whose model is reloaded all the while.
+
+    python -m benchmarks.chaos [--requests 200000] [--seconds 600]
+
+Every request has its own id and number, and a tenth have a parameter value of their own. One in a hundred
+is bad, in one of four ways, and one in two hundred hangs up. It exits with 1 unless every good request
+got its own answer, every bad one its own error, and the front's memory and descriptors stayed level.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import uvloop
+
+MODEL = """
+import time, carpool
+
+@carpool.model(workers=2, example={"n": 0, "fault": ""})
+def work(items: list[dict], *, add: int = 0):
+    time.sleep(0.0005)
+    for item in items:
+        if item["fault"] == "invalid":
+            raise ValueError(f"invalid {item['n']}")
+        if item["fault"] == "broken":
+            raise RuntimeError(f"secret {item['n']}")
+    return [3 * item["n"] + add for item in items if item["fault"] != "dropped"]
+"""
+FAULTS = {"garbled": 400, "invalid": 400, "broken": 500, "dropped": 500}
+CONNECTIONS = 128
+PATIENCE_S = 40
+KILL_EVERY_S = 1.5
+RELOAD_EVERY_S = 5.0
+MEMORY_SLACK = 1.15
+
+
+class Chaos:
+    def __init__(self, port: int, server: psutil.Process, total: int) -> None:
+        self.port, self.server, self.total = port, server, total
+        self.numbers: Iterator[int] = iter(range(1, total + 1))
+        self.chance = random.Random(0)
+        self.counts: Counter[str] = Counter()
+        self.problems: list[str] = []
+        self.levels: list[tuple[int, int]] = []
+
+    async def client(self) -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        for n in self.numbers:
+            if n % (self.total // 20) == 0:
+                self.levels.append((self.server.memory_info().rss >> 20, self.server.num_fds()))
+            fault = self.chance.choice(list(FAULTS)) if self.chance.random() < 0.01 else ""
+            add = n if self.chance.random() < 0.1 else 0
+            body = json.dumps({"n": n, "fault": fault}).encode()[: -1 if fault == "garbled" else None]
+            head = f"POST /work?add={add} HTTP/1.1\r\nhost: x\r\nx-request-id: {n}\r\ncontent-length: {len(body)}"
+            request = head.encode() + b"\r\n\r\n" + body
+            if self.chance.random() < 0.005:
+                writer.write(request[: self.chance.choice([20, -3, None])])
+                writer.close()
+                self.counts["hung up"] += 1
+                reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+                continue
+            writer.write(request)
+            async with asyncio.timeout(PATIENCE_S):
+                lines = await reader.readuntil(b"\r\n\r\n")
+                answer = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", lines)[0]))
+            self.judge(n, add, fault, int(lines[9:12]), answer.decode())
+        writer.close()
+
+    def judge(self, n: int, add: int, fault: str, status: int, answer: str) -> None:
+        if not fault:
+            right = status == 200 and answer == str(3 * n + add)
+        else:
+            right = status == FAULTS[fault] and "secret" not in answer
+            right &= re.findall(r"invalid (\d+)", answer) == ([str(n)] if fault == "invalid" else [])
+        self.counts[f"{'bad' if fault else 'good'} request, {'right' if right else 'WRONG'}"] += 1
+        if not right:
+            self.problems.append(f"request {n} ({fault or 'good'}): {status} {answer[:200]}")
+
+    async def kill_workers(self) -> None:
+        while True:
+            await asyncio.sleep(self.chance.uniform(0.5, 1.5) * KILL_EVERY_S)
+            with suppress(psutil.NoSuchProcess, IndexError):
+                self.chance.choice(self.server.children()).kill()
+                self.counts["workers killed"] += 1
+
+    async def reload(self) -> None:
+        while True:
+            await asyncio.sleep(RELOAD_EVERY_S)
+            self.server.send_signal(signal.SIGHUP)
+
+    async def run(self, seconds: float) -> None:
+        troubles = [asyncio.create_task(self.kill_workers()), asyncio.create_task(self.reload())]
+        try:
+            async with asyncio.timeout(seconds):
+                await asyncio.gather(*(self.client() for _ in range(CONNECTIONS)))
+        except TimeoutError:
+            self.problems.append("a request hung, or the run was out of time")
+        for trouble in troubles:
+            trouble.cancel()
+
+    def check_levels(self) -> None:
+        """The last quarter against the second: the first is still filling caches."""
+        early, late = self.levels[5:10], self.levels[15:]
+        for position, name in enumerate(["memory in MB", "descriptors"]):
+            print(f"front's {name}:", *(level[position] for level in self.levels))
+            if late and min(x[position] for x in late) > MEMORY_SLACK * max(x[position] for x in early):
+                self.problems.append(f"the front's {name} kept growing")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--requests", type=int, default=200_000)
+    parser.add_argument("--seconds", type=float, default=600, help="give up after this long")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+        Path(folder, "model.py").write_text(MODEL)
+        command = [sys.executable, "-m", "carpool", "serve", "model.py", "--port=0"]
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, text=True) as server:
+            try:
+                port = int(re.findall(r":(\d+)", server.stdout.readline())[0])
+                chaos, began = Chaos(port, psutil.Process(server.pid), arguments.requests), time.monotonic()
+                uvloop.run(chaos.run(arguments.seconds))
+            finally:
+                server.terminate()
+        chaos.counts["reloads"] = Path(log.name).read_text().count("INFO reloaded")
+    print(
+        f"{time.monotonic() - began:.0f} s",
+        *(f"{what}: {n:,}" for what, n in sorted(chaos.counts.items())),
+        sep="\n",
+    )
+    chaos.check_levels()
+    if server.returncode:
+        chaos.problems.append(f"the server exited with {server.returncode}")
+    sys.exit("\n".join(chaos.problems[:20]) or None)
+
+
+if __name__ == "__main__":
+    main()
