@@ -58,8 +58,8 @@ SERVERS = {
     "carpool-v2": Server("Carpool, /v2", "carpool", "v2-columns"),
     "floor": Server("floor", "floor", "bare", _SMALL_BATCHES),
     "mosec": Server("mosec", "mosec", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=64"}),
-    "triton": Server("Triton", "triton", "v2", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=64"}),
-    "ray": Server("Ray Serve", "ray", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=96"}),
+    "triton": Server("Triton", "triton", "v2", {**_SMALL_BATCHES, "overload": "QUEUE_MS=50"}),
+    "ray": Server("Ray Serve", "ray", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=96 IN_THREAD=1"}),
     "mlserver": Server("MLServer", "mlserver", "v2-json", {"*": "WAIT_MS=0.1", **_SMALL_BATCHES}),
     "litserve": Server("LitServe", "litserve", "json", {**_SMALL_BATCHES, "overload": "QUEUE_MS=150"}),
     "bentoml": Server(

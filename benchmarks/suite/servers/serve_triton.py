@@ -42,6 +42,7 @@ class TritonPythonModel:
 
 def config() -> str:
     output_type = "TYPE_FP64" if INPUT_TYPE == "TYPE_FP64" else "TYPE_FP32"
+    queue_ms = int(os.environ.get("QUEUE_MS", "0"))  # It sheds load far better than `max_queue_size`.
     return f"""
         backend: "python"
         max_batch_size: {shared.MAX_BATCH}
@@ -50,7 +51,7 @@ def config() -> str:
         instance_group {{ count: 1 kind: KIND_CPU }}
         dynamic_batching {{
             max_queue_delay_microseconds: {int(shared.WAIT_MS * 1000)}
-            default_queue_policy {{ max_queue_size: {shared.MAX_QUEUE} }}
+            default_queue_policy {{ default_timeout_microseconds: {queue_ms * 1000} }}
         }}
     """
 
