@@ -108,6 +108,30 @@ def test_pooling_follows_the_models_files(tiny, tmp_path, mode):
     np.testing.assert_allclose(model(TEXTS)[0], expected[mode], atol=1e-4)
 
 
+def test_dense_layers_and_prompts_follow_the_models_files(tiny, tmp_path):
+    from safetensors.numpy import save_file
+
+    weight = np.random.default_rng(0).normal(0, 0.1, (3, 16)).astype(np.float32)
+    files = {
+        "modules.json": [
+            {"type": f"models.{kind}", "path": kind} for kind in ("Pooling", "Dense", "Normalize")
+        ],
+        "Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False},
+        "Dense/config.json": {"in_features": 16, "out_features": 3, "bias": False},
+        "config_sentence_transformers.json": {"prompts": {"query": "q q "}},
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(content))
+    save_file({"linear.weight": weight}, tmp_path / "Dense/model.safetensors")
+    model = tiny("BertModel")
+    with passes_of(model.network) as passes:
+        model(["q q a b"])
+    expected = np.tanh(weight @ passes[0][0][0, 3:].numpy().mean(0))
+    found = model(TEXTS, prompt_name="query")[0]
+    np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
