@@ -24,6 +24,8 @@ _SIGNATURES = re.compile(
     re.DOTALL,
 )
 _NOTHING_ELSE = {"protocol_whitelist": "none"}
+# Otherwise most of a WAV's decoding time goes on searching its samples for another format.
+_WAV_OPTIONS = {**_NOTHING_ELSE, "max_probe_packets": "1"}
 _UNKNOWN_LENGTH = 0x7F00_0000  # Programs that write WAV to a pipe put a size from here up.
 
 # Format: muxer, codec.
@@ -67,9 +69,10 @@ def decode(content: bytes, rate: int | None, spend: Callable[[int], None]) -> tu
         and len(content) + 64 < int.from_bytes(content[4:8], "little") < _UNKNOWN_LENGTH
     ):
         raise BadInput("the wav file is cut short: it is smaller than its header says")
+    options = dict(_WAV_OPTIONS if name == "wav" else _NOTHING_ELSE)
     try:
         with av.open(
-            io.BytesIO(content), "r", format=name, container_options=_NOTHING_ELSE, metadata_errors="ignore"
+            io.BytesIO(content), "r", format=name, container_options=options, metadata_errors="ignore"
         ) as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise BadInput(f"the {name} file has no audio track that can be read")
