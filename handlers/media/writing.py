@@ -61,6 +61,15 @@ def media_to_base64(value: Any) -> str:
     return base64.b64encode(encode_media(value, "image/png, audio/flac").body).decode()
 
 
+def with_clips_as_files(value: Any, accept: str) -> Any:
+    """The value with each clip in it as the bytes of a file, in the format that Accept names."""
+    if isinstance(value, dict):
+        return {key: with_clips_as_files(item, accept) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_clips_as_files(item, accept) for item in value]
+    return encode_media(value, accept).body if isinstance(value, Audio) else value
+
+
 def _choose(accept: str, family: str, defaults: list[str]) -> str:
     known, refused, only_unknown = _TYPES[family], set(), True
     for entry in accept.lower().replace(" ", "").split(","):

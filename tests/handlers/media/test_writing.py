@@ -7,7 +7,7 @@ from PIL import Image
 
 from carpool import Audio
 from carpool.handlers.errors import BadResult, NotAcceptable
-from carpool.handlers.media.writing import encode_media, media_to_base64
+from carpool.handlers.media.writing import encode_media, media_to_base64, with_clips_as_files
 from tests.handlers.media.samples import Handler, noise
 
 
@@ -56,3 +56,9 @@ def test_loud_samples_are_clipped_in_flac():
     file = base64.b64decode(media_to_base64(Audio([2.0, -2.0, np.nan, 0.25] * 8, 8000)))
     assert file.startswith(b"fLaC")
     np.testing.assert_allclose(Handler(list[Audio]).one(file).samples, [1, -1, 0, 0.25] * 8, atol=1e-4)
+
+
+def test_clips_inside_a_result_follow_accept():
+    pytest.importorskip("av", reason="needs the audio extra")
+    (entry,) = with_clips_as_files([{"label": "voice", "blob": Audio([0.0] * 8, 8000)}], "audio/wav")
+    assert entry["label"] == "voice" and entry["blob"].startswith(b"RIFF")
