@@ -7,8 +7,8 @@ import typer
 from .run import BatchSize, Inputs, Model, MoreInputs, Parameters, Target, all_inputs, offline_options
 
 _EXIT_STATUS = {"safe": 0, "unsafe": 1, "not deterministic": 3, "inconclusive": 3}
-# What is queued together runs together, and a call that fails is seen to fail.
-_EXACT_CALLS = {"max_wait_ms": 0, "isolate": False, "workers": 1, "max_workers": None}
+# What is queued together runs together, and one row's error does not become another's.
+EXACT_CALLS = {"max_wait_ms": 0, "isolate": True, "workers": 1, "max_workers": None}
 
 
 @offline_options()
@@ -33,7 +33,7 @@ def check(
     from ..offline.sources import find_sources
 
     sources = find_sources(all_inputs(inputs, more))
-    options |= _EXACT_CALLS | ({"max_batch_size": batch_size} if batch_size else {})
+    options |= EXACT_CALLS | ({"max_batch_size": batch_size} if batch_size else {})
 
     async def status() -> int:
         with private_stdout() as out:

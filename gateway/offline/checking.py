@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from carpool.batching.ticket import Timing
 from carpool.handlers.contract import Decoded
 from carpool.handlers.forms import ReplyForm
 
@@ -21,7 +22,6 @@ Verdict = Literal["safe", "unsafe", "not deterministic", "inconclusive"]
 _VALUES = ReplyForm("values")
 _CONFIRMATIONS = 20  # Runs alone of a row that seems to depend on its company.
 _BEYOND_NOISE = 10  # Times a model's own scatter, for its company to be blamed.
-_OUT_OF_MEMORY = "ran out of memory"
 
 
 class Row(Struct, eq=False):
@@ -49,7 +49,7 @@ class Report(Struct):
 
 
 class Check:
-    """The session's model must run what is queued together in one call, and must not re-run a failed one."""
+    """The session's model must run what is queued together in one call."""
 
     def __init__(self, session: Session, tolerance: float, max_rows: int) -> None:
         self._session, self._tolerance, self._max_rows = session, tolerance, max_rows
@@ -57,6 +57,8 @@ class Check:
         self._rows: list[Row] = []
         self._notes: list[str] = []
         self._unread = 0
+        self._broken_by = 0  # The size of a call that failed, though none of its rows fails alone.
+        self._largest = Timing(0, 0.0, 0.0)  # Of the calls so far.
         self._sizes: list[int] = []  # Of the calls with company.
         self._scatter, self._drift = Finding(), Finding()  # The worst alone, and the worst in company.
 
@@ -71,7 +73,8 @@ class Check:
             groups[row.decoded.key].append(row)
         for group in groups.values():
             for company in self._companies(group):
-                await self._try_company(company)
+                if not self._broken_by:
+                    await self._try_company(company)
         await self._repeat_alone(self._rows)
         if self._drift.row is not None and self._is_over(self._drift.difference):
             await self._repeat_alone([self._drift.row] * _CONFIRMATIONS)
@@ -122,16 +125,17 @@ class Check:
             yield self._random.choices(good, k=size)
 
     async def _try_company(self, company: list[Row]) -> None:
-        outcomes = await self._call(company)
-        if any(isinstance(result, Problem) and _OUT_OF_MEMORY in result.message for result, _ in outcomes):
-            self._notes.append(f"a call of {len(company)} rows ran out of memory; a server would use fewer")
-            return
+        batcher = self._session.model.batcher
+        company = company[: self._affordable_rows]
+        before, outcomes, after = batcher.snapshot(), await self._call(company), batcher.snapshot()
         has_failing_row = any(row.fails for row in company)
+        if after.cap < before.cap:
+            self._notes.append(f"a call of {len(company)} rows was too large; a server would use fewer")
+        elif after.retries > before.retries and not has_failing_row:
+            self._broken_by = self._broken_by or len(company)
         whole = all(rows == len(company) for _, rows in outcomes)
         self._sizes += [len(company)] if whole else []
         for row, (result, rows) in zip(company, outcomes, strict=True):
-            if isinstance(result, Problem) and has_failing_row:
-                continue  # A server would run the others again without it.
             difference = self._compare(row.alone, result)
             if difference.relative > self._drift.difference.relative:
                 self._drift = Finding(difference, row, rows or len(company))
@@ -149,7 +153,15 @@ class Check:
         """Each row's result, with the size of the call that really served it."""
         futures = [self._session.submit(row.decoded, _VALUES) for row in rows]
         answers = [await outcome(future) for future in futures]
+        if not isinstance(answers[0], Problem) and answers[0].timing.rows >= self._largest.rows:
+            self._largest = answers[0].timing
         return [(one, 0) if isinstance(one, Problem) else (one.result[0], one.timing.rows) for one in answers]
+
+    @property
+    def _affordable_rows(self) -> int:
+        """A server would not make a call so long that it counts as stuck."""
+        seconds = max(self._largest.ended - self._largest.started, 1e-9)
+        return max(2, int(self._largest.rows * self._session.model.batcher.limits.call_timeout / 4 / seconds))
 
     def _compare(self, first: Any, second: Any) -> Difference:
         if isinstance(first, Problem) and isinstance(second, Problem):
@@ -169,6 +181,8 @@ class Check:
                 f"for {scatter.row.name}, {change}. The model is random or keeps state, which would hide "
                 "any effect of batching. Switch off sampling and dropout, and check again."
             )
+        if self._broken_by:
+            return "unsafe", f"a call of {self._broken_by} rows failed, though each of them succeeds alone."
         if lack := self._lack_of_evidence():
             return "inconclusive", lack
         return "safe", "each row's result in company was its result alone, within the tolerance."

@@ -105,8 +105,6 @@ class Regress(_OnExamples):
         return Reply(jsonio.dumps({"results": list(map(to_number, result))}, nan_tokens=True))
 
 
-ROUTES = [
-    Route(f"{path}:{verb}", protocol)
-    for verb, protocol in {"predict": Predict, "classify": Classify, "regress": Regress}.items()
-    for path in MODEL_PATHS
-]
+_VERBS: dict[str, type[Protocol]] = {"predict": Predict, "classify": Classify, "regress": Regress}
+
+ROUTES = [Route(f"{path}:{verb}", protocol) for verb, protocol in _VERBS.items() for path in MODEL_PATHS]

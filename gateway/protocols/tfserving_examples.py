@@ -57,7 +57,9 @@ def to_classes(result: Any, labels: Sequence[str]) -> list[tuple[str, float]]:
             return [
                 (str(label), score) for label, score in zip(labels or range(len(result)), result, strict=True)
             ]
-        pairs = [[one.get("label"), one.get("score")] if isinstance(one, dict) else one for one in result]
+        pairs: list[Any] = [
+            [one.get("label"), one.get("score")] if isinstance(one, dict) else one for one in result
+        ]
         if all(map(_is_pair, pairs)):
             return [(str(label), score) for label, score in pairs]
     raise BadInput(":classify needs a score for each class, which this model does not give; use :predict")

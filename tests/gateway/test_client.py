@@ -168,7 +168,7 @@ def test_leaving_a_stream_ends_its_request(server, client):
 
 def test_errors(server, client):
     assert refusal(client.infer, "nope", 1).status == 404
-    assert refusal(carpool.Client(server.url).wait_until_ready).status == 401
+    assert refusal(carpool.Client(server.url).wait_until_ready, "echo").status == 401
     late = server.later(refusal, client.infer, "echo", "hold", timeout=0.3)
     server.gate.wait_held()
     assert late.result().status == 504
