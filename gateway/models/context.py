@@ -21,3 +21,4 @@ class Context(Struct, kw_only=True):
     headers: dict[str, str] = {}  # Those that the `headers` option names, in lower case.
     sequence: SequenceStep | None = None
     response_headers: dict[str, str] = {}
+    warnings: list[str] = []  # Append to it. Hugging Face callers get them in the reply.

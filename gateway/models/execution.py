@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import re
+import logging
 from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from carpool.batching.worker import Fault, Trouble
 from carpool.handlers.batch import BatchHandler, Joined
@@ -22,11 +22,8 @@ from .context import Context
 from .failures import failure_from, fault_from, is_out_of_memory, model_failure
 from .generating import Generation, Link, Member, Progress
 from .parameters import typed_parameters
+from .remarks import WarnedForm, add_warnings, checked_headers, listening, messages
 from .signature import read_signature
-
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
-_HEADER_VALUE = re.compile(r"[\t\x20-\x7e\xa0-\xff]*")
-_FRAMING_HEADERS = frozenset({"connection", "content-encoding", "content-length", "transfer-encoding"})
 
 
 class Extra(Struct, gc=False):
@@ -63,8 +60,22 @@ class Executor:
         self.signature, annotations = read_signature(self._model)
         self._parameter_types = annotations.parameters
         self._handler = BatchHandler(self.signature.inputs, annotations.inputs)
+        # Of the call in hand.
+        self._contexts: dict[int, Context] = {}  # By payload.
+        self._logged: list[logging.LogRecord] | None = None
 
     def run(self, payloads: list[Payload], link: Link) -> Answers | Fault:
+        if len(payloads) > 1 or type(payloads[0][3]) is not WarnedForm:
+            return self._run(payloads, link)
+        # With one request in the call, what is logged can be about no other.
+        self._logged = []
+        try:
+            with listening(self._logged):
+                return self._run(payloads, link)
+        finally:
+            self._logged = None
+
+    def _run(self, payloads: list[Payload], link: Link) -> Answers | Fault:
         extra = payloads[0][4]
         keywords: dict[str, Any] = {}
         if extra is not None and extra.parameters:
@@ -77,10 +88,10 @@ class Executor:
             if not joined.rows:
                 return Answers([failure_from(joined.rejected[i]) for i in range(len(payloads))], 0)
             if self.signature.context is not None:
-                keywords[self.signature.context] = _contexts(payloads, joined)
+                keywords[self.signature.context] = self._new_contexts(payloads, joined)
             result = self._model(*joined.args, **keywords)
             if inspect.isawaitable(result):
-                result = self._loop.run(_awaited(result))
+                result = self._loop.run(self._awaited(result))
             if self.signature.streams:
                 return self._generate(payloads, joined, result, link)
         except BaseException as error:  # Even sys.exit() in a model fails only its call.
@@ -108,16 +119,46 @@ class Executor:
     def _steps(self, generator: AsyncGenerator[Any, Any]) -> Generator[Any, None, None]:
         end = object()
         try:
-            while (step := self._loop.run(_awaited(anext(generator, end)))) is not end:
+            while (step := self._loop.run(self._awaited(anext(generator, end)))) is not end:
                 yield step
         finally:
-            self._loop.run(_awaited(generator.aclose()))
+            self._loop.run(self._awaited(generator.aclose()))
 
     def _split(self, payloads: list[Payload], joined: Joined, result: Any) -> list[Any]:
         results = self._handler.split(joined, result)
-        if self.signature.context is not None:
-            results = [_with_headers(one, payload[4]) for one, payload in zip(results, payloads, strict=True)]
+        if self.signature.context is not None or self._logged:
+            results = [self._with_remarks(one, at, payloads[at][3]) for at, one in enumerate(results)]
         return [failure_from(one) if isinstance(one, BaseException) else one for one in results]
+
+    def _new_contexts(self, payloads: list[Payload], joined: Joined) -> list[Context]:
+        """One for each row. They are copies, since on a thread pieces and re-runs would share an object."""
+        self._contexts, by_row = {}, []
+        for index in joined.kept:
+            _, rows, _, _, extra = payloads[index]
+            assert extra is not None and extra.context is not None
+            context = self._contexts[index] = structs.replace(extra.context, response_headers={}, warnings=[])
+            by_row += [context] * rows
+        return by_row
+
+    def _with_remarks(self, result: Any, index: int, form: ReplyForm) -> Any:
+        if isinstance(result, BaseException):
+            return result
+        context = self._contexts.get(index)
+        try:
+            headers = (
+                checked_headers(context.response_headers) if context and context.response_headers else {}
+            )
+        except BadResult as error:
+            return error
+        if type(form) is WarnedForm:
+            add_warnings(headers, [*messages(self._logged or ()), *(context.warnings if context else ())])
+        return WithHeaders(result, headers) if headers else result
+
+    async def _awaited(self, result: Any) -> Any:
+        if self._logged is None:
+            return await result
+        with listening(self._logged):  # The loop has context variables of its own.
+            return await result
 
     def _instantiate(self, definition: Any, init: Mapping[str, Any]) -> Any:
         if not inspect.isclass(definition):
@@ -133,27 +174,3 @@ class Executor:
             return definition(**init)
 
         return self._loop.run(construct())
-
-
-async def _awaited(result: Any) -> Any:
-    return await result
-
-
-def _contexts(payloads: list[Payload], joined: Joined) -> list[Context | None]:
-    contexts: list[Context | None] = []
-    for index in joined.kept:
-        _, rows, _, _, extra = payloads[index]
-        assert extra is not None and extra.context is not None
-        extra.context.response_headers = {}  # On a thread, a re-run gets the same object.
-        contexts += [extra.context] * rows
-    return contexts
-
-
-def _with_headers(result: Any, extra: Extra | None) -> Any:
-    if isinstance(result, BaseException) or not (extra and extra.context and extra.context.response_headers):
-        return result
-    headers = {str(name).lower(): str(value) for name, value in extra.context.response_headers.items()}
-    for name, value in headers.items():
-        if name in _FRAMING_HEADERS or not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
-            return BadResult(f"a model cannot set the response header {name!r} to {value!r}")
-    return WithHeaders(result, headers)

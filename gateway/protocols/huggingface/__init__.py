@@ -1,3 +1,12 @@
-from ..base import Route
+"""The Hugging Face Inference API. Its clients never name the task, so the model's `task` option does."""
 
-ROUTES: list[Route] = []
+from ..base import Route
+from .chat import ChatCompletions
+from .protocol import InferenceApi
+
+ROUTES = [
+    Route("/models/{name}", InferenceApi),
+    Route("/", InferenceApi),
+    Route("/models/{name}/v1/chat/completions", ChatCompletions),
+    Route("/v1/chat/completions", ChatCompletions),
+]

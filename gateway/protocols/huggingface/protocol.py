@@ -1,0 +1,226 @@
+"""`POST /models/{name}`, and `POST /` for a sole model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from carpool.batching.ticket import Failure, Timing
+from carpool.handlers import jsonio, media_types
+from carpool.handlers.contract import BodyHints, Decoded
+from carpool.handlers.errors import BadInput, TooLarge
+from carpool.handlers.forms import ReplyForm
+
+from ...errors import HttpError
+from ...models.job import Inference
+from ...models.registry import Registry
+from ...models.remarks import WarnedForm, take_warnings
+from ...models.served import ServedModel
+from ..base import Head, Protocol, Reply, error_reply, read_terms
+from ..native import query_parameters
+from ..vectors import MAX_TEXTS, checked_dimensions
+from .binding import declared_types, decode_rows, decode_table, size_header
+from .bodies import open_body, read_table, read_tensor, row_problems, rows_of
+from .conversations import messages_of, takes_messages
+from .results import Asked, shape, shape_vectors, token_of
+from .tasks import TASKS, Task
+from .validation import Problems, mismatch, parameter_problems, refuse
+
+_VALUES = ReplyForm("values")
+_WARNED_VALUES = WarnedForm("values")
+_TENSORS = ReplyForm("tensors")
+_AS_IT_IS = WarnedForm("native", media_types.JSON)
+_JSON = ReplyForm("native", media_types.JSON)
+_TEXT, _COMPARISON = TASKS["feature-extraction"], TASKS["sentence-similarity"]
+
+# Some clients send these unasked. Switched off, they mean the same as a model that lacks them.
+_OFF_BY_DEFAULT = ("details", "decoder_input_details", "do_sample", "watermark", "stop", "multi_label")
+
+
+class InferenceApi(Protocol):
+    model: ServedModel
+
+    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+        self.model = model = registry.find(place["name"]) if place else _sole(registry)
+        if model.options.task not in TASKS:
+            raise BadInput(
+                f"model {model.name!r} has no task: set its task option, or post to /{model.name}"
+            )
+        self._task = task = TASKS[model.options.task]
+        self.inline_bytes = model.decoder.inline_bytes
+        self._terms = read_terms(head.headers)
+        self._declared = declared_types(model)
+        self._given = query_parameters(model, head.query)
+        if "lora" in head.headers:
+            self._given["lora_adapter"] = head.headers["lora"]
+        content_type = head.headers.get("content-type", "")
+        media_type = media_types.parse_content_type(content_type)[0]
+        self._claims_json = media_type == media_types.JSON
+        is_upload = media_type == media_types.MULTIPART and task.takes in ("image", "audio")
+        self._read_upload = model.decoder.reader(BodyHints(content_type)) if is_upload else None
+        self._form = _form_for(task, head.headers.get("accept", ""))
+        self._device = "gpu" if model.options.devices or model.options.gpus else "cpu"
+
+    def parse(self, body: bytes) -> Inference:
+        model = self.model
+        envelope = open_body(self._task, body, self._claims_json, model.limits)
+        parameters = self._given | envelope.parameters
+        task = self._task_of(envelope.inputs)
+        asked, rows = Asked(task, labels=model.options.labels), list[Any]()
+        streams = self._flag(parameters, "stream") if task.gives in ("texts", "conversation") else False
+        if task.takes == "table":
+            rows = [read_table(envelope.inputs)]
+            decoded = decode_table(model, rows[0])
+        elif task.takes == "tensor":
+            tensor = read_tensor(envelope.inputs, parameters, model.limits)
+            decoded = model.decoder.from_tensors({model.signature.inputs[0].name: tensor})
+            decoded = structs.replace(decoded, single=decoded.rows == 1)
+        else:
+            rows, single = rows_of(task, envelope.inputs)
+            refuse(
+                chain(row_problems(task, rows, single, self._declared), parameter_problems(task, parameters))
+            )
+            if streams and not single:
+                refuse(["a stream takes one input, not a list"])
+            if task.needs_labels:
+                asked.labels = parameters["candidate_labels"]
+            decoded = self._decode(asked, body, rows, single, parameters)
+        if parameters:
+            self._take_own(asked, parameters, streams)
+        if asked.repeats_prompt or task.gives == "conversation":
+            asked.rows = rows
+        asked.size = size_header(model, task, rows, decoded)
+        form = _VALUES if streams else self._form
+        if asked.compares or asked.normalize or asked.dimensions:
+            if decoded.rows > MAX_TEXTS + asked.compares:
+                raise TooLarge(f"the request has over {MAX_TEXTS} texts to compare, shorten or normalise")
+            form = _TENSORS
+        return Inference(
+            model, decoded, form, self._terms, model.parameters.encode(parameters), streams, asked
+        )
+
+    def _task_of(self, inputs: Any) -> Task:
+        """A model of embeddings answers both of their tasks, where its annotation allows."""
+        if self._task.gives != "vectors":
+            return self._task
+        first = inputs[0] if type(inputs) is list and inputs else inputs
+        if type(first) is dict and "source_sentence" in first and "string" in self._declared:
+            return _COMPARISON
+        return _TEXT if type(first) is str and "string" in self._declared else self._task
+
+    def _decode(
+        self, asked: Asked, body: bytes, rows: list[Any], single: bool, parameters: dict[str, Any]
+    ) -> Decoded:
+        model, task = self.model, asked.task
+        if self._read_upload is not None:
+            return self._read_upload(body)
+        if task is _COMPARISON and "string" in self._declared and "object" not in self._declared:
+            if not single:
+                refuse(["inputs is a list; this model compares one source_sentence in a request"])
+            asked.compares = True
+            return model.decoder.from_rows([rows[0]["source_sentence"], *rows[0]["sentences"]])
+        if task.gives == "conversation" and takes_messages(model):
+            rows = list(map(messages_of, rows))
+        return decode_rows(model, task, rows, single, parameters)
+
+    def _take_own(self, asked: Asked, parameters: dict[str, Any], streams: bool) -> None:
+        """Takes out the parameters that only shape the reply, unless the model has declared them."""
+        task, own = asked.task, parameters.keys() - self.model.parameters.specs.keys()
+        if task.gives == "classes" and "top_k" in own:
+            asked.top_k = parameters.pop("top_k")
+        elif task.gives == "texts" and task.takes == "text" and "return_full_text" in own:
+            asked.repeats_prompt = self._flag(parameters, "return_full_text")
+        elif "table" in task.fields and "model" in own:
+            del parameters["model"]  # The Python client repeats the URL here.
+        elif task is _TEXT:
+            if type(direction := parameters.get("truncation_direction")) is str:
+                parameters["truncation_direction"] = direction.lower()  # Older clients capitalise it.
+            if "normalize" in own:
+                asked.normalize = self._flag(parameters, "normalize")
+            if "dimensions" in own:
+                asked.dimensions = checked_dimensions(parameters.pop("dimensions"))
+            if "encoding_format" in own and (encoding := parameters.pop("encoding_format")) != "float":
+                refuse([mismatch("encoding_format", encoding, "float; /v1/embeddings has base64")])
+        for name in own.intersection(_OFF_BY_DEFAULT):
+            # A stream's events always have their details.
+            is_met = parameters[name] in (False, []) or (streams and name == "details")
+            if is_met and not self.model.parameters.takes(name):
+                del parameters[name]
+
+    @staticmethod
+    def _flag(parameters: dict[str, Any], name: str) -> bool:
+        value = parameters.pop(name, False)
+        if type(value) is not bool:
+            refuse([mismatch(name, value, "true or false")])
+        return bool(value)
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        asked, single = inference.state, inference.decoded.single
+        if inference.form is _TENSORS:
+            return Reply(jsonio.encode(shape_vectors(asked, result, single)))
+        if asked.task.gives == "clips":
+            value = msgspec.json.decode(result)
+            result = [value] if single else value
+        elif inference.form.layout == "native":
+            return Reply(result) if type(result) is bytes else Reply(result.body, result.content_type)
+        nested = self.model.options.task == "text-classification"
+        return Reply(jsonio.dumps(shape(asked, result, single, nested)))
+
+    def render_with(
+        self, inference: Inference, result: Any, timing: Timing, headers: dict[str, str] | None
+    ) -> Reply:
+        warnings = take_warnings(headers)
+        reply = self.render(inference, result)
+        if warnings and reply.content_type == media_types.JSON and reply.body.startswith(b"{"):
+            whole = msgspec.json.decode(reply.body)
+            own = whole.get("warnings") or []
+            if type(own) is list and all(type(text) is str for text in own):
+                reply.body = jsonio.encode(whole | {"warnings": sorted({*own, *warnings})})
+        ours = [("x-compute-type", self._device), ("x-compute-time", f"{timing.ended - timing.started:.3f}")]
+        if inference.state.size is not None:
+            ours.append(inference.state.size)
+        reply.headers = [header for header in ours if header[0] not in headers] if headers else ours
+        return reply
+
+    def render_event(self, inference: Inference, chunk: Any) -> bytes | None:
+        token, pieces = token_of(chunk[0]), inference.state.pieces
+        pieces.append("" if token["special"] else token["text"])
+        return jsonio.dumps({"index": len(pieces), "token": token, "generated_text": None, "details": None})
+
+    def render_last_event(self, inference: Inference) -> bytes | None:
+        asked = inference.state
+        prompt = asked.rows[0] if asked.repeats_prompt and type(asked.rows[0]) is str else ""
+        token, text = token_of({"text": "", "special": True}), prompt + "".join(asked.pieces)
+        return jsonio.dumps(
+            {"index": len(asked.pieces) + 1, "token": token, "generated_text": text, "details": None}
+        )
+
+    @staticmethod
+    def render_error(status: int, failure: Failure) -> Reply:
+        if type(failure.detail) is Problems:
+            return Reply(msgspec.json.encode({"error": list(failure.detail)}), status=status)
+        return error_reply(status, failure.message)
+
+
+def _sole(registry: Registry) -> ServedModel:
+    if registry.loading:
+        raise HttpError(503, "the models are still loading")
+    if (sole := registry.sole()) is None:
+        known = ", ".join([model.name for model in registry][:20]) or "none"
+        raise HttpError(404, f"POST / is for a sole model: post to /models/NAME; this server has: {known}")
+    return sole
+
+
+def _form_for(task: Task, accept: str) -> ReplyForm:
+    """Results that need no shaping are written in the worker."""
+    wishes = (entry.strip() for entry in accept.lower().split(",")[:32])
+    files = [wish for wish in wishes if wish.startswith(("image/", "audio/"))]
+    if task.gives == "file":
+        return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files]))
+    if task.gives == "clips":
+        return ReplyForm("native", ", ".join([media_types.JSON, *files]))
+    return {"any": _AS_IT_IS, "vectors": _JSON}.get(task.gives, _WARNED_VALUES)

@@ -1,0 +1,120 @@
+"""Serves models from AWS Lambda, behind API Gateway, a function URL or a load balancer."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from carpool.handlers.errors import MissingExtra
+
+from ..config.settings import Settings, load_settings
+from ..config.targets import Target
+from ..errors import StartupError
+from ..logs import configure_logging
+from ..models import loading
+from ..models.served import ServedModel
+from .app import SOCKET_OPTIONS, SelfStartingApp
+
+Handler = Callable[[Mapping[str, Any], Any], dict[str, Any]]
+
+REPLY_MARGIN_MS = 200  # Of an invocation's time, kept for sending a 504.
+
+_NOT_ON_LAMBDA = (*SOCKET_OPTIONS, "grace_ms", "reload", "ray", "max_workers", "cpus", "gpus", "devices")
+_TEXT_TYPES = ["text/", "application/json", "application/x-ndjson"]
+
+
+def lambda_handler(*targets: Any, **options: Any) -> Handler:
+    """A Lambda handler that serves these models. They load now, and stay for every invocation.
+
+    Targets and options are those of `carpool.serve`, less those about sockets and processes.
+    """
+    if loading.importing:
+        raise loading.ImportFinished
+    for name in _NOT_ON_LAMBDA:
+        if name in options:
+            raise StartupError(f"lambda_handler has no {name}: it opens no socket and starts no process")
+    # Models run in this process, so an object is served as it is and its module is not run again.
+    given = [
+        Target(kind="object", source=f"{getattr(one, '__name__', 'model')} at {id(one):#x}", model=one)
+        if callable(one)
+        else one
+        for one in targets
+    ]
+    settings = load_settings(given, options)
+    if not settings.targets:
+        raise StartupError("lambda_handler needs a model to serve")
+    configure_logging(settings.server.log_level)
+    return _Lambda(settings)
+
+
+class _Lambda:
+    def __init__(self, settings: Settings) -> None:
+        try:
+            from mangum import Mangum
+        except ImportError:
+            raise MissingExtra("lambda_handler", "lambda") from None
+        # The queues belong to one loop, which runs only during an invocation.
+        self._loop = asyncio.new_event_loop()
+        self._turn = threading.Lock()
+        asyncio.set_event_loop(self._loop)
+        app = SelfStartingApp(settings, in_process=True)
+        self._registry = app.service.registry
+        self._loop.run_until_complete(app.service.start())
+        # With lifespan on, the adapter would load and unload the models for each invocation.
+        self._adapter = Mangum(app, lifespan="off", text_mime_types=_TEXT_TYPES)
+
+    def __call__(self, event: Mapping[str, Any], context: Any = None) -> dict[str, Any]:
+        if not isinstance(event, Mapping) or event.keys().isdisjoint(("body", "httpMethod", "rawPath")):
+            raise ValueError(
+                'the event is not an HTTP request: expected API Gateway\'s, or one with a "body"'
+            )
+        with self._turn:
+            asyncio.set_event_loop(self._loop)
+            whole = _complete(event, self._registry.sole(), _time_left_ms(context))
+            try:
+                reading = self._adapter.infer(whole, context)
+                reading.scope, reading.body  # noqa: B018 (both are made when read, and may raise)
+            except ValueError as error:
+                body = json.dumps({"error": f"the event cannot be read: {error}"})
+                headers = {"content-type": "application/json"}
+                return {"statusCode": 400, "headers": headers, "body": body, "isBase64Encoded": False}
+            return self._adapter(whole, context)
+
+
+def _time_left_ms(context: Any) -> int | None:
+    ask = getattr(context, "get_remaining_time_in_millis", None)
+    return None if ask is None else max(1, int(ask()) - REPLY_MARGIN_MS)
+
+
+def _complete(event: Mapping[str, Any], sole: ServedModel | None, time_left_ms: int | None) -> dict[str, Any]:
+    """The event with all that the adapter reads, which consoles and direct callers leave out."""
+    whole = dict(event)
+    request = whole["requestContext"] = dict(event.get("requestContext") or {})
+    headers = whole["headers"] = {
+        name.lower(): str(value) for name, value in (event.get("headers") or {}).items()
+    }
+    if time_left_ms is not None:
+        headers.setdefault("x-timeout-ms", str(time_left_ms))
+        if event.get("multiValueHeaders") and "elb" in request:  # There these replace the others.
+            whole["multiValueHeaders"] = {"x-timeout-ms": [str(time_left_ms)], **event["multiValueHeaders"]}
+    if not isinstance(event.get("body"), str | bytes | None):
+        whole["body"] = json.dumps(event["body"])
+
+    http = request.get("http") or {}
+    method = http.get("method") or event.get("httpMethod") or "POST"
+    path = event.get("rawPath") or http.get("path") or event.get("path") or "/"
+    stage = f"/{request.get('stage')}"
+    if "version" in event and (path + "/").startswith(stage + "/"):  # Only an HTTP API leaves it in.
+        path = path.removeprefix(stage) or "/"
+    if path == "/" and method == "POST" and sole is not None and sole.options.task is None:
+        path += sole.name
+    if event.get("version") == "2.0":
+        request["http"] = {"sourceIp": "", **http, "method": method, "path": path}
+        whole["rawQueryString"] = event.get("rawQueryString") or ""
+    else:
+        request["identity"] = request.get("identity") or {}
+        whole |= {"resource": event.get("resource") or path, "httpMethod": method, "path": path}
+    return whole
