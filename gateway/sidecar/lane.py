@@ -177,9 +177,12 @@ class MergedJob(HttpJob, eq=False):
         if self.was_cut and about_a_piece and self.inference.model.options.isolate:
             # The cut itself may be what is wrong, and only the whole request gets the true answer.
             self.receiver = None
-            plan.pass_on(self.payload[0].body, self.arrival, caller)
+            plan.pass_on(self.inference.decoded.data.body, self.arrival, caller)
         elif type(detail) is Response:
             caller.send(plan.protocol.render(self.inference, detail), plan.headers)
             self._end_with(detail.status)
         else:
             super().fail(failure)
+
+    def _known_id(self) -> str | None:
+        return self.inference.terms.id
