@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from carpool.batching.ticket import Cause, Failure, Parts, Ticket, Timing
 from carpool.handlers.batch import rejoin
 from carpool.handlers.contract import Decoded
+from carpool.handlers.errors import TooLarge
 from carpool.handlers.forms import ReplyForm
 
 from ..errors import Failed
@@ -61,14 +62,6 @@ class Job(Ticket, eq=False):
         """Queue a request. A refusal is delivered before this returns."""
         job = cls.make(inference, arrival, nbytes, receiver)
         model = inference.model
-        if inference.streams and model.signature.streams:
-            job.indivisible = True
-            if job.rows > model.options.max_batch_size:
-                limit = f"at most {model.options.max_batch_size} rows (max_batch_size)"
-                job.fail(
-                    Failure(Cause.BAD_INPUT, f"a streamed request may have {limit}, not {job.rows}", 413)
-                )
-                return job
         if model.down is None:
             model.batcher.submit(job)
         else:
@@ -95,6 +88,10 @@ class Job(Ticket, eq=False):
         )
         job.inference = inference
         job.receiver = receiver
+        if inference.streams and model.signature.streams:
+            job.indivisible = True
+            if job.rows > (limit := model.options.max_batch_size):
+                raise TooLarge(f"a streamed request may have {limit} rows (max_batch_size), not {job.rows}")
         if terms.sequence is not None:
             job.sequence, job.ends_sequence = terms.sequence.id, terms.sequence.end
         return job
@@ -130,6 +127,8 @@ class Job(Ticket, eq=False):
 
     def fail(self, failure: Failure) -> None:
         status = status_of(failure)
+        if failure.cause is Cause.MODEL:
+            _give_id(self.inference)
         self.deliver_error(status, for_caller(failure, self.inference.model.name, self.inference.terms.id))
         self._end_with(status)
 
@@ -218,9 +217,14 @@ def for_caller(failure: Failure, model: str, request_id: str | None) -> Failure:
     return structs.replace(failure, message=f"{failure.message} (request id {request_id})")
 
 
-def _context(inference: Inference) -> Context:
-    if inference.terms.id is None:  # The model and the log should know the request by one name.
+def _give_id(inference: Inference) -> None:
+    """So that the model, the log and the caller know the request by one name."""
+    if inference.terms.id is None:
         inference.terms = structs.replace(inference.terms, id=uuid.uuid4().hex)
+
+
+def _context(inference: Inference) -> Context:
+    _give_id(inference)
     terms = inference.terms
     names = (name.lower() for name in inference.model.options.headers)
     headers = {name: terms.headers[name] for name in names if name in terms.headers}

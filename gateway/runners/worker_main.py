@@ -15,6 +15,7 @@ from typing import Any
 
 from carpool.batching.worker import Fault, Trouble
 
+from ..logs import configure_logging
 from ..models.failures import format_error, model_failure
 from ..models.generating import Progress
 from . import framing
@@ -28,6 +29,9 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     _die_with_front(lifeline)
     faulthandler.enable()
+    configure_logging(
+        os.environ.get("CARPOOL_LOG_LEVEL", "info"), os.environ.get("CARPOOL_LOG_FORMAT", "text")
+    )
     channel = socket.socket(fileno=channel_fd)
     channel.setblocking(True)
     host, pid = Host(_SocketLink(channel)), os.getpid()

@@ -52,7 +52,7 @@ def create_app(*targets: Any, **options: Any) -> ASGIApp:
     settings = load_settings(targets, options)
     if not settings.targets:
         raise StartupError("create_app needs a model to serve")
-    configure_logging(settings.server.log_level)
+    configure_logging(settings.server.log_level, settings.server.log_format)
     return SelfStartingApp(settings)
 
 

@@ -249,6 +249,8 @@ class Connection(asyncio.Protocol):
         if request.error is not None and plan is not None:
             plan.turn_away(*explain(request.error), self)
         elif request.error is not None:
+            if service.options.access_log:
+                service.observer.other_ended(request.head, request.error.status, None)
             self.send(error_reply(request.error.status, str(request.error)), b"")
         elif plan is not None:
             plan.start(self.take_body(request), self)

@@ -95,10 +95,8 @@ class Plan:
     def send_error(self, status: int, failure: Failure, caller: Caller) -> None:
         caller.send(self.render_error(status, failure), self.headers + advice(status, failure.retry_after))
 
-    def _count(self, status: int) -> None:
-        (self._service.unrouted if self._model is None else self._model.meter).errors[status] += 1
-        for watcher in self._service.refusal_watchers:
-            watcher(self.head, self._model, status)
+    def _count(self, status: int, arrival: float | None = None) -> None:
+        self._service.count_refusal(self.head, self._model, status, arrival)
 
     async def _start_slowly(self, body: bytes, arrival: float, caller: Caller) -> None:
         queue = self._service.registry.decoding if self._model is None else self._model.decoding
