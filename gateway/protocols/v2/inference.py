@@ -14,7 +14,7 @@ from .shared_memory import SharedMemory
 from .terms import model_parameters, request_terms
 
 TENSORS = ReplyForm("tensors")
-FLAT = TENSORS
+FLAT = ReplyForm("flat")
 
 
 def to_inference(

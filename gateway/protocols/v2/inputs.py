@@ -39,6 +39,8 @@ def read_inputs(model: ServedModel, request: Request, content_type: str, memory:
         raise BadInput("the request has no inputs")
     _fetch_shared(request, memory)
     specs = model.signature.inputs
+    are_samples = bool(sample_names(model, request))
+    are_fields = len(request.inputs) > len(specs) == 1 and specs[0].kind == "json" and not are_samples
     tensors: dict[str, Array] = {}
     for tensor in request.inputs:
         name = tensor.name
@@ -52,12 +54,14 @@ def read_inputs(model: ServedModel, request: Request, content_type: str, memory:
         own_type = content_types.content_type_in(tensor.parameters or {}, content_types.TENSOR_TYPES)
         own_type = own_type or ("str" if content_type == "str" else "")
         is_table = spec.kind in ("frame", "series")
+        if own_type == "pd_json" and not (is_table or are_fields):
+            own_type = "str"  # A list's items are read from JSON text by its own handler.
         array = content_types.decode(name, array, own_type, model.limits, keeps_times=is_table)
         if is_text and own_type in ("", "np") and _prefers_text(spec, name):
             text = content_types.as_text(array)
             array = array if text is None else text
         tensors[name] = array[:, 0] if content_type == "pd" and array.shape[1:] == (1,) else array
-    if sample_names(model, request):
+    if are_samples:
         tensors = {specs[0].name: _stack_samples(specs[0], tensors)} if _is_stacked(specs[0]) else tensors
     elif content_type == "pd" and len(specs) == 1 and specs[0].kind == "array":
         tensors = {specs[0].name: _stack_columns(specs[0], tensors)}
