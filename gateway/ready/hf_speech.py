@@ -41,6 +41,9 @@ class SpeechRecognition(Pretrained):
         self.extractor, self.tokenizer = self.part("AutoFeatureExtractor"), self.part("AutoTokenizer")
         self.rate: int = self.extractor.sampling_rate
         self.__signature__ = with_input(self.__call__, Annotated[list[Audio], SampleRate(self.rate)])
+        if self.config.model_type == "whisper":
+            # The library's one-time notices then go to the log, not to the first caller as warnings.
+            self._whisper([np.zeros(self.rate, np.float32)], False, {"max_new_tokens": 1})
 
     def __call__(
         self,
@@ -97,7 +100,9 @@ class SpeechRecognition(Pretrained):
 
     def _segments(self, segments: list[Any], clip: Any) -> dict[str, Any]:
         def decode(tokens: list[int]) -> str:
-            return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+            return str(
+                self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            )
 
         def seconds(time: Any) -> float:
             return round(min(float(time), len(clip) / self.rate), 2)
