@@ -33,6 +33,11 @@ def middle(records: Sequence[Record], key: str) -> float | None:
     return float(median(values)) if values else None
 
 
+def error_share(records: Sequence[Record]) -> str:
+    errors, requests = (sum(record[key] for record in records) for key in ("errors", "requests"))
+    return f"{100 * errors / requests:.3g}%" if errors else "0"
+
+
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
@@ -65,7 +70,6 @@ def _rows(table: Table) -> Iterator[str]:
     yield "|---|" + "--:|" * (len(names) + 1)
     for server, records in table.items():
         rates = [record["rps"] for record in records]
-        errors, requests, wrong = (sum(r[key] for r in records) for key in ("errors", "requests", "wrong"))
         limited = any(record.get("generator_limit") for record in records)
         cells = [
             SERVERS[server].title + (" (generator lagged)" if limited else ""),
@@ -74,8 +78,8 @@ def _rows(table: Table) -> Iterator[str]:
             figure(_ratio(table[ours], records)) if ours and server != ours else "",
             figure(middle(records, "p50_ms")),
             figure(middle(records, "p99_ms")),
-            f"{100 * errors / requests:.3g}%" if errors else "0",
-            f"{wrong:,}",
+            error_share(records),
+            f"{sum(record['wrong'] for record in records):,}",
             figure(middle(records, "ready_s")),
             f"{middle(records, 'memory_mb'):,.0f}",
         ]

@@ -60,7 +60,12 @@ SERVERS = {
     "mosec": Server("mosec", "mosec", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=64"}),
     "triton": Server("Triton", "triton", "v2", {**_SMALL_BATCHES, "overload": "QUEUE_MS=50"}),
     "ray": Server("Ray Serve", "ray", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=96 IN_THREAD=1"}),
-    "mlserver": Server("MLServer", "mlserver", "v2-json", {"*": "WAIT_MS=0.1", **_SMALL_BATCHES}),
+    "mlserver": Server(
+        "MLServer",
+        "mlserver",
+        "v2-json",
+        {"*": "WAIT_MS=0.1", "W2": "IN_THREAD=1", "bad": "IN_THREAD=1", **_SMALL_BATCHES},
+    ),
     "litserve": Server("LitServe", "litserve", "json", {**_SMALL_BATCHES, "overload": "QUEUE_MS=150"}),
     "bentoml": Server(
         "BentoML",

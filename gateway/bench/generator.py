@@ -28,7 +28,7 @@ CATCH_UP_S = 0.1
 SENDS_PER_TURN = 128
 RECONNECT_PAUSE_S = 0.05
 SPARE_FILES = 64
-BUSY_PERCENT = 90
+BUSY_PERCENT = 80
 NOTICEABLE_LAG_MS = 5
 _BY_STATUS: dict[int, Outcome] = {429: "refused", 503: "refused", 408: "late", 504: "late"}
 

@@ -24,7 +24,7 @@ def render(report: Report) -> str:
     cards = [
         ("Latency against throughput", "Each point is one run. Lower and further right is better.",
          _latency_against_throughput(report, measured)),
-        ("Percentiles", "At the load with the most throughput.", _percentiles(measured)),
+        ("Percentiles", "At the best load found.", _percentiles(measured)),
         ("Batch sizes", "Share of requests, by the rows in their model call.", _batch_sizes(measured)),
         ("Where the time goes", "Mean time of a request, in runs with none late.", _time_spent(measured)),
     ]  # fmt: skip
