@@ -22,11 +22,9 @@ from ..config.targets import Target, check_name
 from ..errors import StartupError
 from ..logs import log
 from ..runners.host import Load, Loaded, Open
+from ..runners.places import Needs, check_placement, place_for
 from ..runners.pool import Pool
-from ..runners.process import ProcessReplica
 from ..runners.replica import Replica
-from ..runners.resources import usable_cpus, worker_environment
-from ..runners.thread import ThreadReplica
 from .job import Inference, Job, Terms
 from .meter import Meter
 from .served import ServedModel, input_limits
@@ -49,17 +47,18 @@ class Launch:
         self._target = target
         self._settings = settings
         self._meter_for = meter_for
-        self._on_threads = in_process or target.kind == "object"
-        self._cpus = usable_cpus()
+        self._place = place_for(target, settings.server, in_process)
         self._early = settings.model_options(target, target.name or "", {})  # All but the decorator's.
         self._launched = Launched(target, [], {target.source})
         self._unassigned: set[Replica] = set()
+        self._running: set[ServedModel] = set()
 
     async def run(self) -> Launched:
         try:
             await self._start_models()
         except BaseException as error:
             await asyncio.gather(*(model.stop() for model in self._launched.models))
+            await self._place.close()
             if isinstance(error, StartupError | OSError):
                 raise StartupError(f"cannot load {self._target}: {error}") from None
             raise
@@ -73,8 +72,8 @@ class Launch:
         search_path = [str(Path(entry).absolute()) for entry in sys.path]
         self._opening = Open(target, code, self._early.init, search_path, self._settings.server.reload)
         self._began = time.monotonic()
-        environment = worker_environment(self._early, 0, self._cpus)
-        first, declared = await self._open(environment)
+        needs = self._place.needs(self._early, 0)
+        first, declared = await self._open(needs)
         self._unassigned.add(first)
         if target.name is not None and len(declared) > 1:
             raise StartupError(f"it has several models ({', '.join(declared)}): pick one as {target}:NAME")
@@ -83,8 +82,9 @@ class Launch:
         for attribute, own in declared.items():
             name = check_name(target.name or own["name"])
             options = self._settings.model_options(target, name, own)
+            check_placement(name, options, self._settings.server)
             # The worker that did the finding can serve, if the decorator asked for nothing else.
-            fits = worker_environment(options, 0, self._cpus) == environment
+            fits = self._place.needs(options, 0) == needs
             starts.append((name, options, Load(attribute, options.init), scout if fits else None))
             scout = None if fits else scout
         if scout is not None:
@@ -108,27 +108,30 @@ class Launch:
         signature = started[0][1].signature
         meter = self._meter_for(name, str(options.version))
         model = ServedModel(name, options, signature, input_limits(self._settings.server), meter)
-        model.workers = pool = Pool(model, replace)
+        model.workers = pool = Pool(model, replace, self._model_stopped)
+        self._running.add(model)
         self._launched.models.append(model)
         for slot, (replica, loaded) in enumerate(started):
             self._unassigned.discard(replica)
             self._launched.files.update(loaded.files)
             pool.keep(slot, replica, time.monotonic() - self._began)
         await warm_up(model)
+        pool.start_scaling()
 
-    async def _open(self, environment: dict[str, str]) -> tuple[Replica, dict[str, dict[str, Any]]]:
-        replica: Replica
-        if self._on_threads:
-            replica = ThreadReplica()
-        else:
-            replica = await ProcessReplica.start(environment, self._target.workdir)
+    async def _open(self, needs: Needs) -> tuple[Replica, dict[str, dict[str, Any]]]:
+        replica = await self._place.start(needs)
         return replica, await _ask_or_stop(replica, self._opening)
+
+    async def _model_stopped(self, model: ServedModel) -> None:
+        self._running.discard(model)
+        if not self._running:
+            await self._place.close()
 
     async def _load(
         self, options: ModelOptions, slot: int, load: Load, replica: Replica | None = None
     ) -> tuple[Replica, Loaded]:
         if replica is None:
-            replica, _ = await self._open(worker_environment(options, slot, self._cpus))
+            replica, _ = await self._open(self._place.needs(options, slot))
         return replica, await _ask_or_stop(replica, load)
 
 

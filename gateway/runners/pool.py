@@ -1,21 +1,26 @@
-"""Keeps a model's workers alive."""
+"""Keeps a model's workers alive, and as many as its queue calls for."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Awaitable, Callable, Coroutine
+from itertools import count
+from typing import TYPE_CHECKING, Any, Protocol
 
+from carpool.batching.batcher import Batcher
+from carpool.batching.sequences import IDLE_SECONDS
 from carpool.batching.ticket import Cause, Failure
 
 from ..errors import StartupError
 from ..logs import log
 from .replica import Replica
+from .scaling import Reading, Scaler
 
 if TYPE_CHECKING:
     from ..models.served import ServedModel
 
+_READING_SECONDS = 0.1
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
 _SETTLED_SECONDS = 10.0
@@ -33,13 +38,22 @@ class Workers(Protocol):
 
 
 class Pool:
-    def __init__(self, model: ServedModel, launch: Callable[[int], Awaitable[Replica]]) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        launch: Callable[[int], Awaitable[Replica]],
+        on_stopped: Callable[[ServedModel], Awaitable[None]],
+    ) -> None:
         """`launch` returns a loaded replica for a slot, or raises StartupError."""
         self._model = model
         self._label = model.name
         self._batcher = model.batcher
         self._launch = launch
-        self._keepers: list[asyncio.Task[None]] = []
+        self._on_stopped = on_stopped
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._keepers: dict[int, asyncio.Task[None]] = {}  # By slot.
+        self._latest: dict[int, Replica] = {}
+        self._leaving: set[Replica] = set()
         self.live: set[Replica] = set()
 
     @property
@@ -47,18 +61,75 @@ class Pool:
         return bool(self.live)
 
     def keep(self, slot: int, replica: Replica, load_seconds: float) -> None:
-        self._enlist(replica, load_seconds)
-        self._keepers.append(asyncio.create_task(self._keep(slot, replica)))
+        self._enlist(slot, replica, load_seconds)
+        self._keepers[slot] = self._spawn(self._keep(slot, replica))
+
+    def start_scaling(self) -> None:
+        options = self._model.options
+        if options.max_workers is not None and options.max_workers > options.workers:
+            scaler = Scaler(options.workers, options.max_workers, self._batcher.limits.target_latency)
+            self._spawn(self._scale(scaler))
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
-        await asyncio.gather(*(replica.stop() for replica in list(self.live)))
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(replica.stop() for replica in self.live | self._leaving))
+        await self._on_stopped(self._model)
 
-    def _enlist(self, replica: Replica, load_seconds: float) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _scale(self, scaler: Scaler) -> None:
+        while True:
+            await asyncio.sleep(_READING_SECONDS)
+            snapshot, size = self._batcher.snapshot(), len(self._keepers)
+            reading = Reading(
+                size=size,
+                up=len(self.live),
+                busy=sum(map(self._batcher.is_busy, self.live)),
+                queued=snapshot.queued,
+                queue_delay=snapshot.queue_delay,
+                last_call=self._model.meter.last_call,
+            )
+            wanted = scaler.wanted(time.monotonic(), reading)
+            if wanted < size:
+                self._shrink()
+            elif not self._leaving:  # One that is leaving still counts against the maximum.
+                for _ in range(wanted - size):
+                    slot = next(slot for slot in count() if slot not in self._keepers)
+                    log.info("%s: requests are waiting; adding worker %d", self._label, slot)
+                    self._keepers[slot] = self._spawn(self._keep(slot, None))
+
+    def _shrink(self) -> None:
+        """Give up one added slot: an empty one if there is any, and never one that holds a sequence."""
+        pinned = _sequence_holders(self._batcher)
+        added = [slot for slot in self._keepers if slot >= self._model.options.workers]
+        free = [slot for slot in added if self._latest.get(slot) not in pinned]
+        if not free:
+            return
+        slot = max(free, key=lambda slot: (self._latest.get(slot) not in self.live, slot))
+        log.info("%s: worker %d is no longer needed", self._label, slot)
+        self._keepers.pop(slot).cancel()
+        if (replica := self._latest.pop(slot, None)) is not None and replica in self.live:
+            self._discharge(replica)
+            self._leaving.add(replica)
+            self._spawn(self._see_off(replica))
+
+    async def _see_off(self, replica: Replica) -> None:
+        while self._batcher.is_busy(replica):
+            await asyncio.sleep(_READING_SECONDS)
+        await replica.stop()
+        self._leaving.discard(replica)
+
+    def _enlist(self, slot: int, replica: Replica, load_seconds: float) -> None:
         if replica.ended.done():
             return
+        self._latest[slot] = replica
         replica.label = self._label
         replica.on_lost = self._discharge
         self.live.add(replica)
@@ -69,7 +140,8 @@ class Pool:
         self.live.discard(replica)
         self._batcher.remove_worker(replica)
 
-    async def _keep(self, slot: int, replica: Replica) -> None:
+    async def _keep(self, slot: int, replica: Replica | None) -> None:
+        replica = replica or await self._replace(slot)
         setbacks = 0
         while True:
             born = time.monotonic()
@@ -99,8 +171,14 @@ class Pool:
                     self._batcher.fail_waiting(self._model.down)
                 await asyncio.sleep(pause)
             else:
-                self._enlist(replica, time.monotonic() - began)
+                self._enlist(slot, replica, time.monotonic() - began)
                 return replica
+
+
+def _sequence_holders(batcher: Batcher) -> set[object]:
+    since = time.monotonic() - IDLE_SECONDS
+    sequences = batcher._scheduler.sequences.open.values()
+    return {one.worker for one in sequences if one.worker is not None and (one.used > since or one.waiting)}
 
 
 def _pause(setbacks: int) -> float:
