@@ -1,15 +1,17 @@
-"""What stands before the whole ASGI app, so that a route added later is closed by default: keys and CORS."""
+"""What stands before the whole ASGI app, so that no route added later escapes it: keys, CORS, access log."""
 
 from __future__ import annotations
 
 import base64
 import re
 from collections.abc import Callable
+from time import monotonic
 
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import HttpError
+from ..models.job import CALLER_LEFT
 from .asgi_inference import error_response, read_head
 from .cors import EXPOSED_HEADERS
 from .service import Service
@@ -20,6 +22,13 @@ _HEALTH = re.compile(r"(/_carpool)?/(healthz|readyz)|/ping|/health|/v2/health/(l
 def guarded(
     app: ASGIApp, service: Service, is_health_check: Callable[[str], object] = _HEALTH.fullmatch
 ) -> ASGIApp:
+    app = _with_key(app, service, is_health_check)
+    if service.options.cors_origins:
+        app = _with_cors(app, service)
+    return _with_access_log(app, service) if service.options.access_log else app
+
+
+def _with_key(app: ASGIApp, service: Service, is_health_check: Callable[[str], object]) -> ASGIApp:
     async def with_key(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not service.access.is_open:
             head = read_head(scope)
@@ -32,17 +41,40 @@ def guarded(
                 return
         await app(scope, receive, send)
 
-    if not service.options.cors_origins:
-        return with_key
-    cors = CORSMiddleware(
-        with_key, service.options.cors_origins, ["*"], ["*"], expose_headers=EXPOSED_HEADERS
-    )
+    return with_key
+
+
+def _with_cors(app: ASGIApp, service: Service) -> ASGIApp:
+    cors = CORSMiddleware(app, service.options.cors_origins, ["*"], ["*"], expose_headers=EXPOSED_HEADERS)
 
     async def with_cors(scope: Scope, receive: Receive, send: Send) -> None:
         is_inference = scope["type"] == "http" and service.route(read_head(scope)) is not None
-        await (with_key if is_inference else cors)(scope, receive, send)
+        await (app if is_inference else cors)(scope, receive, send)
 
     return with_cors
+
+
+def _with_access_log(app: ASGIApp, service: Service) -> ASGIApp:
+    async def with_access_log(scope: Scope, receive: Receive, send: Send) -> None:
+        head = read_head(scope) if scope["type"] == "http" else None
+        if head is None or service.route(head) is not None:  # Inference is logged by its job or its plan.
+            return await app(scope, receive, send)
+        arrival, status = monotonic(), CALLER_LEFT
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await app(scope, receive, noting)
+        except Exception:
+            status = 500 if status == CALLER_LEFT else status
+            raise
+        finally:
+            service.observer.other_ended(head, status, arrival)
+
+    return with_access_log
 
 
 def _with_browser_key(method: str, headers: dict[str, str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ import uvloop
 from ..config.options import ServerOptions
 from ..config.settings import load_settings
 from ..errors import StartupError
-from ..logs import configure_logging, log
+from ..logs import configure_logging, json_entry, log
 from ..models import loading
 from ..models.registry import Registry
 from ..protocols.routes import ROUTES
@@ -50,7 +50,7 @@ def serve(*targets: Any, **options: Any) -> None:
 def run(
     service: Service, build_app: Callable[[Service], ASGIApp], announce: Callable[[Service, str], str]
 ) -> None:
-    configure_logging(service.options.log_level)
+    configure_logging(service.options.log_level, service.options.log_format)
     _raise_descriptor_limit()
     with _listen(service.options) as listener:
         host = listener.getsockname()[0]
@@ -83,9 +83,8 @@ async def _live(
         if starting.done():
             starting.result()
             _settle_in()
-            print(announce(service, _url(listener, server.scheme)), flush=True)
-            if grpc is not None:
-                print(f"  gRPC: {grpc.address}\n", flush=True)
+            url = _url(listener, server.scheme)
+            _greet(service.options, announce(service, url), url, None if grpc is None else grpc.address)
             await asked
             log.info("shutting down; a second signal skips the wait")
             draining = asyncio.create_task(server.drain())
@@ -99,6 +98,14 @@ async def _live(
             await grpc.stop()
         if server is not None:
             await server.stop()
+
+
+def _greet(options: ServerOptions, text: str, url: str, grpc: str | None) -> None:
+    if options.log_format == "json":  # Collectors read standard output too.
+        text = json_entry(text.partition("\n")[0], url=url, **({"grpc": grpc} if grpc else {}))
+    elif grpc is not None:
+        text += f"\n  gRPC: {grpc}\n"
+    print(text, flush=True)
 
 
 def _build_app(service: Service) -> ASGIApp:

@@ -15,6 +15,7 @@ from ..models.served import ServedModel
 from ..models.watching import watch
 from ..protocols.base import Head, Protocol, Route
 from .access import Access
+from .observing import Observer
 from .plan import Plan
 
 
@@ -24,8 +25,9 @@ class Service:
         self.routes = routes
         self.options = registry.settings.server
         self.access = Access(self.options)
-        # Told of each HTTP request that ends before it is a job; `Registry.watchers` hear of the rest.
-        self.refusal_watchers: list[Callable[[Head, ServedModel | None, int], None]] = []
+        # Told of each inference request that never is a job; `Registry.watchers` hear of the rest.
+        self.refusal_watchers: list[Callable[..., None]] = []
+        self.observer = Observer(self)
         self.unrouted = Meter()  # For requests that reached no model.
         self.plans: dict[bytes, Plan] = {}  # By the bytes of their heads; the express lane fills it.
         self.generation = 0  # A plan from an earlier one is stale.
@@ -49,6 +51,14 @@ class Service:
     def plan(self, head: Head) -> Plan | None:
         found = self.route(head)
         return None if found is None else Plan(self, head, *found)
+
+    def count_refusal(
+        self, head: Head, model: ServedModel | None, status: int, arrival: float | None = None
+    ) -> None:
+        """For an inference request that ends without having been a job."""
+        (self.unrouted if model is None else model.meter).errors[status] += 1
+        for watcher in self.refusal_watchers:
+            watcher(head, model, status, arrival)
 
     def forget_plans(self) -> None:
         self.plans.clear()
@@ -95,3 +105,4 @@ class Service:
             with suppress(asyncio.CancelledError):
                 await chore
         await self.registry.stop()
+        await self.observer.stop()
