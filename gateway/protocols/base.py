@@ -53,6 +53,7 @@ class Protocol(ABC):
     inline_bytes: int = 64 << 10  # A longer body is parsed on a thread.
     priority_in_body = False
     error_event = b""  # Lines that go before the data of an error that ends a stream.
+    stream_end = b""  # Whole events that follow the last one of a stream that has not failed.
 
     @abstractmethod
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:

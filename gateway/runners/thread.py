@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
@@ -36,5 +37,7 @@ class ThreadReplica(Replica):
     def _work(self) -> None:
         host = Host(self)
         while (message := self._inbox.get()) is not None:
+            if type(message) is list:  # A model may change its rows, and they may have to run again.
+                message = pickle.loads(pickle.dumps(message, protocol=5))
             if type(message) is not Abandon:
                 self.report(host.handle(message))

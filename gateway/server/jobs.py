@@ -91,7 +91,7 @@ class EventJob(Job, eq=False):
         last = plan.protocol.render_last_event(self.inference)
         self._open(timing.rows, headers)
         if last is not None:
-            caller.send_part(_event(last))
+            caller.send_part(_event(last) + plan.protocol.stream_end)
         caller.close_stream()
 
     def deliver_error(self, status: int, failure: Failure) -> None:

@@ -46,6 +46,19 @@ def test_a_model_that_cannot_be_imported_runs_on_a_thread_in_a_mounted_app():
         assert client.get("/ml/readyz").status_code == 200
 
 
+def test_rows_that_a_model_on_a_thread_has_changed_are_run_again_as_they_came():
+    @carpool.model(max_batch_size=2)
+    def bump(items):
+        for item in items:
+            item["n"] += 1
+        if len(items) > 1:
+            raise MemoryError
+        return items
+
+    with TestClient(carpool.create_app(bump, batch_input=True)) as client:
+        assert client.post("/bump", json=[{"n": 1}, {"n": 5}]).json() == [{"n": 2}, {"n": 6}]
+
+
 def test_create_app_refuses_options_that_it_would_have_to_ignore():
     with pytest.raises(StartupError, match="port"):
         carpool.create_app("carpool.demo:shout", port=1)
