@@ -23,7 +23,7 @@ from .validation import mismatch, object_problems, refuse, table_problems
 
 _OBJECT_START = re.compile(rb'(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*["}]')
 _JSON_START = re.compile(rb'\s*(?:\[\s*["{\[\d-]|")')
-_JSON_NAMES = {dict: "object", list: "array"}
+_JSON_NAMES: dict[type, str] = {dict: "object", list: "array"}
 _TENSOR_TYPES = {"float16": "<f2", "bfloat16": "<u2", "float32": "<f4", "float64": "<f8"}
 _Shape = Annotated[list[Annotated[int, Meta(ge=1)]], Meta(min_length=1, max_length=16)]
 

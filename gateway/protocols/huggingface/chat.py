@@ -37,6 +37,7 @@ class _Completion(Struct, gc=False):
 
 class ChatCompletions(Protocol):
     render_error = staticmethod(openai_error)
+    stream_end = b"data: [DONE]\n\n"
 
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
         self._registry, self._is_named = registry, bool(place)

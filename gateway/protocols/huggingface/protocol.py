@@ -47,9 +47,7 @@ class InferenceApi(Protocol):
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
         self.model = model = registry.find(place["name"]) if place else _sole(registry)
         if model.options.task not in TASKS:
-            raise BadInput(
-                f"model {model.name!r} has no task: set its task option, or post to /{model.name}"
-            )
+            raise BadInput(f"model {model.name!r} has no task: set its task option, or post to /{model.name}")
         self._task = task = TASKS[model.options.task]
         self.inline_bytes = model.decoder.inline_bytes
         self._terms = read_terms(head.headers)
@@ -163,7 +161,7 @@ class InferenceApi(Protocol):
         if inference.form is _TENSORS:
             return Reply(jsonio.encode(shape_vectors(asked, result, single)))
         if asked.task.gives == "clips":
-            value = msgspec.json.decode(result)
+            value = msgspec.json.decode(result) if type(result) is bytes else result.body
             result = [value] if single else value
         elif inference.form.layout == "native":
             return Reply(result) if type(result) is bytes else Reply(result.body, result.content_type)
@@ -222,5 +220,5 @@ def _form_for(task: Task, accept: str) -> ReplyForm:
     if task.gives == "file":
         return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files]))
     if task.gives == "clips":
-        return ReplyForm("native", ", ".join([media_types.JSON, *files]))
+        return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files, "audio/flac"]))
     return {"any": _AS_IT_IS, "vectors": _JSON}.get(task.gives, _WARNED_VALUES)

@@ -67,7 +67,10 @@ def shape_vectors(asked: Asked, outputs: Any, single: bool) -> Any:
 
 
 def _classes(result: Any, labels: Sequence[str], top_k: int | None) -> list[Any]:
-    if type(result) is dict and {"label", "score"} <= result.keys():
+    if _is_score_by_label(result, labels):
+        result = [{"label": label, "score": score} for label, score in result.items()]
+        top_k = top_k or len(result)
+    elif type(result) is dict and {"label", "score"} <= result.keys():
         result = [result]
     elif type(result) is dict and type(result.get("labels")) is list and "scores" in result:
         labels, result = result["labels"], result["scores"]
@@ -85,6 +88,13 @@ def _classes(result: Any, labels: Sequence[str], top_k: int | None) -> list[Any]
         return sorted(result, key=lambda one: -one["score"])[:top_k]
     except TypeError:
         raise BadResult("a classifier's scores must be numbers") from None
+
+
+def _is_score_by_label(result: Any, labels: Sequence[str]) -> bool:
+    """A caller's own labels may be any words, even "label" and "score"."""
+    if type(result) is not dict or not result or not set(map(type, result.values())) <= {int, float}:
+        return False
+    return result.keys() <= set(labels) or result.keys().isdisjoint(("score", "predict"))
 
 
 def token_of(chunk: Any) -> dict[str, Any]:
