@@ -22,7 +22,7 @@ Inputs = Annotated[
     ),
 ]
 # Where the rest go when a shell has expanded `--input *.jpg`.
-MoreInputs = Annotated[list[str] | None, typer.Argument(metavar="[INPUT]...", hidden=True)]
+MoreInputs = Annotated[list[str] | None, typer.Argument(metavar="INPUT", hidden=True)]
 Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if the target has several.")]
 Parameters = Annotated[
     list[str] | None, typer.Option("--parameter", "-p", metavar="NAME=VALUE", help="A request parameter.")

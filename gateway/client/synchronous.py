@@ -7,8 +7,9 @@ import os
 import ssl
 import threading
 import weakref
-from collections.abc import Awaitable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Generator, Iterable, Mapping
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
 from .asynchronous import AsyncClient, Compression, Options
@@ -78,9 +79,15 @@ class Client:
     def stream(self, model: str, inputs: Any, **options: Unpack[Options]) -> Generator[Any, None, None]:
         """Each chunk as a JSON value, as the model yields it. Closing the generator ends the request."""
         chunks, thread = self._client.stream(model, inputs, **options), self._started()
-        # If this is left early, the loop closes `chunks` as it does any generator that is dropped.
-        while (chunk := thread.run(anext(chunks, _END))) is not _END:
-            yield chunk
+
+        async def following() -> Any:  # A generator belongs to the loop on which it is first advanced.
+            return await anext(chunks, _END)
+
+        try:
+            while (chunk := thread.run(following())) is not _END:
+                yield chunk
+        finally:
+            thread.close_soon(chunks)
 
     def metadata(self, model: str | None = None, version: str | int | None = None) -> dict[str, Any]:
         """A model's versions, inputs and outputs; with no model, the server's version and extensions."""
@@ -154,6 +161,17 @@ class _LoopThread:
             raise ClientError("the client was closed") from None
         finally:
             future.cancel()  # After Ctrl-C, the server should hear that its caller has left.
+
+    def close_soon(self, chunks: AsyncGenerator[Any, None]) -> None:
+        """Does not wait, since the garbage collector may call this on any thread."""
+
+        async def close() -> None:
+            with suppress(RuntimeError):  # It is in a step that was cancelled, which closes it too.
+                await chunks.aclose()
+
+        with self._lock:
+            if self._open:
+                asyncio.run_coroutine_threadsafe(close(), self._loop)
 
     def stop(self) -> None:
         if self.pid == os.getpid():

@@ -37,6 +37,10 @@ class Settings(Struct, kw_only=True):
         merged["init"] = {key: value for layer in layers for key, value in layer.get("init", {}).items()}
         if target.version is not None:
             merged["version"] = target.version
+        if merged.get("task") is not None:
+            from ..protocols.huggingface.tasks import check_task  # Its package imports this module.
+
+            check_task(merged["task"], name or str(target))
         return ModelOptions(**merged)
 
     @property

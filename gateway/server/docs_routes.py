@@ -18,7 +18,7 @@ from ..errors import HttpError
 from ..models.served import ServedModel
 from ..protocols.v2.routes import MODEL_PATHS
 from .asgi_inference import read_head
-from .openapi import paths_of
+from .openapi import model_paths, paths_of
 from .operations import OWN_PREFIX
 from .service import Service
 
@@ -99,7 +99,7 @@ def router(service: Service) -> APIRouter:
             "version": model.version,
             "description": f"Served by Carpool {__version__}.",
         }
-        paths = paths_of(model, by_version="version" in request.path_params)
+        paths = paths_of(model, by_version=True) if "version" in request.path_params else model_paths([model])
         return _document(request, service, {"openapi": "3.1.0", "info": info, "paths": paths})
 
     for path in MODEL_PATHS:

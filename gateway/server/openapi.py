@@ -12,6 +12,7 @@ import msgspec
 from carpool.handlers.contract import InputSpec
 
 from ..models.served import ServedModel
+from ..protocols.huggingface.tasks import TASKS
 from ..protocols.v2.metadata import model_config
 from .openapi_examples import Examples
 
@@ -21,13 +22,23 @@ _MEDIA_KINDS = ("image", "audio", "bytes")
 _FILE = {"type": "string", "format": "binary"}
 _B64 = {"type": "object", "properties": {"b64": {"type": "string", "contentEncoding": "base64"}}}
 _ERROR = {"application/json": {"schema": {"type": "object", "properties": {"error": {"type": "string"}}}}}
+_FIELDS: dict[str, Schema] = {
+    "text": {"type": "string"},
+    "texts": {"type": "array", "items": {"type": "string"}},
+    "table": {"type": "object", "additionalProperties": {"type": "array", "items": {}}},
+    "image": {"type": "string", "contentEncoding": "base64"},
+}
+_EMBEDDING_TASKS = ("feature-extraction", "sentence-similarity")
+_GREETING = {"role": "user", "content": "Hello"}
 _FAILURES = {"400": "Bad input", "500": "The model failed", "503": "Refused", "504": "The deadline passed"}
 _TYPES = {"bool": "boolean", "int": "integer", "uint": "integer", "float": "number", "object": None}
 
 
 def model_paths(models: Iterable[ServedModel]) -> dict[str, Any]:
     """For each model's default version."""
-    return {path: item for model in models for path, item in paths_of(model).items()}
+    listed = list(models)
+    own = {path: item for model in listed for path, item in paths_of(model).items()}
+    return own | _embeddings_path(listed)
 
 
 def paths_of(model: ServedModel, by_version: bool = False) -> dict[str, Any]:
@@ -62,12 +73,63 @@ def paths_of(model: ServedModel, by_version: bool = False) -> dict[str, Any]:
         if streams:
             streamed = posting("Triton's generate, streamed", text, examples.generate, True)
             operations[f"/v2/models/{place}/generate_stream"] = streamed
+    if not by_version:
+        operations |= _hosted_operations(model, examples)
     return {path: {"post": {**operation, "operationId": path[1:]}} for path, operation in operations.items()}
 
 
 def path_parameters(path: str) -> list[dict[str, Any]]:
     names = [part[1:-1] for part in path.split("/") if part.startswith("{")]
     return [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+
+
+def _hosted_operations(model: ServedModel, examples: Examples) -> dict[str, Any]:
+    """MLflow's route and, for a model with a task, Hugging Face's. Neither can name a version."""
+
+    def posting(summary: str, fields: Schema, given: Any, key: str) -> dict[str, Any]:
+        parameters = {key: {"type": "object", "properties": _parameter_schemas(model)}}
+        schema = {"type": "object", "required": list(fields), "properties": fields | parameters}
+        example = given and dict.fromkeys(fields, given) | ({key: examples.query} if examples.query else {})
+        return _operation(model, summary, {"application/json": _body(schema, example or None)}, False)
+
+    base, rows = f"/models/{model.name}", {"instances": {"type": "array", "items": _row_schema(model)}}
+    operations = {f"{base}/invocations": posting("MLflow and SageMaker", rows, examples.rows, "params")}
+    if (task := TASKS.get(model.options.task or "")) is None:
+        return operations
+    summary, row = f"Hugging Face: {model.options.task}", examples.rows[0] if examples.rows else None
+    if task.takes == "text":
+        schema: Schema = {"type": "string"}
+        row = row if isinstance(row, str) else "text"
+    elif task.takes == "object":
+        schema = {"type": "object", "properties": {name: _FIELDS[kind] for name, kind in task.fields.items()}}
+        row = row if isinstance(row, dict) and row.keys() <= task.fields.keys() else None
+    elif task.takes == "table":
+        schema = _FIELDS["table"]
+        row = {name: [cell] for name, cell in row.items()} if isinstance(row, dict) else None
+    else:
+        schema, row = _FIELDS["image"], row["b64"] if isinstance(row, dict) and "b64" in row else None
+    operations[base] = posting(summary, {"inputs": schema}, row, "parameters")
+    if task.takes in _MEDIA_KINDS:
+        operations[base]["requestBody"]["content"]["application/octet-stream"] = {"schema": _FILE}
+    if task.gives == "conversation":
+        messages = {"messages": {"type": "array", "items": {"type": "object"}}}
+        chat = _body({"type": "object", "properties": messages}, {"messages": [_GREETING], **examples.query})
+        operations[f"{base}/v1/chat/completions"] = _operation(
+            model, "Chat", {"application/json": chat}, False
+        )
+    return operations
+
+
+def _embeddings_path(models: list[ServedModel]) -> dict[str, Any]:
+    """OpenAI's route, which all these models share."""
+    embedders = [model for model in models if model.options.task in _EMBEDDING_TASKS]
+    if not embedders:
+        return {}
+    names = [model.name for model in embedders]
+    fields = {"model": {"type": "string", "enum": names}, "input": _one_or_many({"type": "string"})}
+    body = _body({"type": "object", "properties": fields}, {"model": names[0], "input": "text"})
+    operation = _operation(embedders[0], "OpenAI's embeddings", {"application/json": body}, False)
+    return {"/v1/embeddings": {"post": {**operation, "tags": names, "description": ""}}}
 
 
 def _operation(model: ServedModel, summary: str, content: dict[str, Any], events: bool) -> dict[str, Any]:

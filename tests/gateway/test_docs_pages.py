@@ -27,17 +27,25 @@ MODELS = '''
     def pair(x: Annotated[np.ndarray, carpool.Tensor("float32", (2,))], label: list[str]) -> list[str]:
         return label
 
-    @carpool.model
+    @carpool.model(task="tabular-regression")
     def table(rows: Annotated[pd.DataFrame, carpool.Columns({"zip": str, "amount": float})]):
         return rows["amount"]
 
-    @carpool.model(example=Image.new("RGB", (2, 2)))
+    @carpool.model(example=Image.new("RGB", (2, 2)), task="object-detection")
     def sizes(images: list[Image.Image]):
         return [image.size for image in images]
 
     @carpool.model
     def spell(texts: list[str]):
         yield texts
+
+    @carpool.model(task="feature-extraction")
+    def embed(texts: list[str]):
+        return np.ones((len(texts), 2))
+
+    @carpool.model(task="conversational")
+    def chat(turns: list[dict]):
+        return ["hello"] * len(turns)
 '''
 APP = """
     from starlette.applications import Starlette
@@ -87,7 +95,7 @@ def test_a_page_needs_the_key_and_nothing_from_elsewhere(server, path):
     assert any(re.fullmatch("/v2/models/pair/.*infer", path) for path in described["paths"])
 
 
-@pytest.mark.parametrize("place", ["total", "pair", "table", "sizes", "spell", "total/versions/1"])
+@pytest.mark.parametrize("place", ["total", "pair", "table", "sizes", "spell", "embed", "total/versions/1"])
 def test_every_example_works(server, place):
     for path, item in document(server, f"/v2/models/{place}/docs/dataplane.json")["paths"].items():
         content = item["post"]["requestBody"]["content"]
@@ -115,6 +123,10 @@ def test_the_documents_show_real_inputs(server):
         "amount": "number",
     }
     assert "FP32 with shape [-1, 2]" in json.dumps(paths["/v2/models/pair/infer"])
+    assert {"/models/table", "/models/pair/invocations", "/v1/embeddings"} <= paths.keys()
+    chat = "/models/chat/v1/chat/completions"
+    example = paths[chat]["post"]["requestBody"]["content"]["application/json"]["example"]
+    assert server.post(f"/ml{chat}", json=example, headers=KEY).status_code == 200
     assert {"/v2/models/spell/generate_stream", "/v2/repository/index", "/healthz"} <= paths.keys()
     assert paths.keys() == document(server, "/openapi.json")["paths"].keys()
     assert all(path.startswith("/v2") for path in document(server, "/v2/docs/dataplane.json")["paths"])
