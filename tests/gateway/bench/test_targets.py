@@ -40,6 +40,8 @@ def server(tmp_path_factory):
         ("embed", "native"),
         ("embed", "tfserving"),
         ("embed", "v2"),
+        ("embed", "huggingface"),
+        ("embed", "openai"),
         ("total", "v2-binary"),
         ("brightness", "v2"),
         ("brightness", "native"),
