@@ -7,7 +7,8 @@ import re
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import HttpError
-from ..server import ui_routes
+from ..server import docs_routes, ui_routes
+from ..server.access import SIDECAR_KEY_HEADER
 from ..server.app import bare_app
 from ..server.asgi_inference import error_response
 from ..server.guard import guarded
@@ -22,6 +23,7 @@ _HEALTH = re.compile(rf"({OWN_PREFIX})?/(healthz|readyz)|/ping|/health|/v2/healt
 def sidecar_app(sidecar: Sidecar) -> ASGIApp:
     own, passing = bare_app(), PassThrough(sidecar.upstream)
     own.include_router(operations_router(sidecar), prefix=OWN_PREFIX)
+    own.include_router(docs_routes.own_router(sidecar, SIDECAR_KEY_HEADER))
     own.include_router(ui_routes.router(sidecar))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

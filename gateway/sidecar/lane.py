@@ -30,6 +30,7 @@ from .link import Fields, Request, Response
 from .merging import Envelope, Part, Share
 from .passing import relay, reply_of
 from .queues import Queues
+from .replica import Sent
 from .rows import Mismatch
 
 if TYPE_CHECKING:
@@ -84,24 +85,29 @@ class MergingPlan(Plan):
     def start(self, body: bytes, caller: Caller) -> None:
         if self.refusal is not None:
             return self.turn_away(*self.refusal, caller)
-        arrival = monotonic()
+        arrival, sent, protocol = monotonic(), None, self.protocol
         try:
             if self._allowance is not None:
                 self._allowance.spend()
             if len(body) > self._inline_bytes:
                 caller.pending = asyncio.create_task(self._start_on_a_thread(body, arrival, caller))
             else:
-                self._queue(self._read(body), arrival, caller)
+                sent = protocol.queues.head_start.send(protocol.envelope, body, arrival)
+                self._queue(self._read(body), arrival, caller, sent)
         except Exception as error:
+            if sent is not None:
+                sent.drop()
             self.turn_away(*explain(error), caller)
         return None
 
-    def pass_on(self, body: bytes, arrival: float, caller: Caller) -> None:
-        """Send the request upstream alone, once, outside every queue."""
-        caller.pending = task = asyncio.create_task(self._relay(body, arrival, caller))
+    def pass_on(self, body: bytes, arrival: float, caller: Caller, sent: Sent | None = None) -> None:
+        """Send the request upstream alone, outside every queue."""
+        caller.pending = task = asyncio.create_task(self._relay(body, arrival, caller, sent))
         relays = cast("Sidecar", self._service).relays
         relays.add(task)
         task.add_done_callback(relays.discard)
+        if sent is not None:
+            task.add_done_callback(lambda _: sent.drop())
 
     def _read(self, body: bytes) -> Inference | bytes:
         """The plain body, if it cannot be merged."""
@@ -112,44 +118,64 @@ class MergingPlan(Plan):
         except Unmergeable:
             return body
 
-    def _queue(self, read: Inference | bytes, arrival: float, caller: Caller) -> None:
+    def _queue(self, read: Inference | bytes, arrival: float, caller: Caller, sent: Sent | None) -> None:
         if isinstance(read, bytes):
-            return self.pass_on(read, arrival, caller)
+            return self.pass_on(read, arrival, caller, sent)
+        if sent is not None:
+            read.decoded.key = read.decoded.data.sent = sent
         read.model = self.protocol.queues.queue_for(read.state)
         job = MergedJob.submit(read, arrival, len(read.decoded.data.body), (self, caller))
         if job.receiver is not None:
             caller.pending = job
+            if sent is not None and sent.link is not None:
+                sent.link.on_whole = job.answer_ahead
         return None
 
     async def _start_on_a_thread(self, body: bytes, arrival: float, caller: Caller) -> None:
         decoding = self._service.registry.decoding
         try:
             read = await decoding.run(partial(self._read, body), len(body), arrival + self._timeout)
-            self._queue(read, arrival, caller)
+            self._queue(read, arrival, caller, None)
         except asyncio.CancelledError:
-            self._count(CALLER_LEFT)
+            self._count(CALLER_LEFT, arrival)
             raise
         except Exception as error:
             self.turn_away(*explain(error), caller)
 
-    async def _relay(self, body: bytes, arrival: float, caller: Caller) -> None:
+    async def _relay(self, body: bytes, arrival: float, caller: Caller, sent: Sent | None) -> None:
         envelope, upstream = self.protocol.envelope, self.protocol.queues.upstream
         request = Request("POST", envelope.target, envelope.own_lines, body, repeatable=False)
         seconds, limit = arrival + self._timeout - monotonic(), self._service.options.max_body_bytes
-        in_sequence = b'"sequence_id"' in body
         try:
-            self._count(
-                await relay(upstream, request, cast("Connection", caller), seconds, limit, in_sequence)
-            )
+            status = await relay(upstream, request, sent, cast("Connection", caller), seconds, limit)
+            self._count(status, arrival)
         except HttpError as error:
             self.turn_away(*explain(error), caller)
 
 
 class MergedJob(HttpJob, eq=False):
     was_cut: bool = False
+    answered: bool = False  # Ahead of the scheduler, which has yet to end it.
+
+    def answer_ahead(self, response: Response) -> None:
+        if response.status == 200 and self.receiver is not None:
+            self.deliver(response, Timing(self.rows, self.arrival, monotonic()), None)
+            self.answered = True
+
+    def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
+        if not self.answered:
+            if type(result) is Response:
+                part = self.inference.decoded.data
+                self.receiver[0].protocol.queues.head_start.answered_alone(part.envelope, len(part.body))
+            super().deliver(result, timing, headers)
+
+    def cancel(self) -> None:
+        self._drop_head_start()
+        super().cancel()
 
     def cut(self, start: int, stop: int) -> Any:
         self.was_cut = True
+        self._drop_head_start()
         part = self.payload[0]
         piece = structs.replace(part, tree=rows.cut(part.tree, start, stop), body=None)
         return piece, stop - start, *self.payload[2:]
@@ -174,7 +200,10 @@ class MergedJob(HttpJob, eq=False):
     def fail(self, failure: Failure) -> None:
         (plan, caller), detail = self.receiver, failure.detail
         about_a_piece = isinstance(detail, Response | Mismatch) and failure.cause is not Cause.REFUSED
-        if self.was_cut and about_a_piece and self.inference.model.options.isolate:
+        self._drop_head_start()
+        if self.answered:
+            self.receiver = None
+        elif self.was_cut and about_a_piece and self.inference.model.options.isolate:
             # The cut itself may be what is wrong, and only the whole request gets the true answer.
             self.receiver = None
             plan.pass_on(self.inference.decoded.data.body, self.arrival, caller)
@@ -184,5 +213,6 @@ class MergedJob(HttpJob, eq=False):
         else:
             super().fail(failure)
 
-    def _known_id(self) -> str | None:
-        return self.inference.terms.id
+    def _drop_head_start(self) -> None:
+        if (sent := self.inference.decoded.data.sent) is not None:
+            sent.drop()

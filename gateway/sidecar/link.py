@@ -61,6 +61,8 @@ class Link(asyncio.Protocol):
         self._paused = self._bodiless = self._keep_alive = False
         self._chunks: list[bytes] = []
         self._held = 0
+        # Told of a whole reply that `read` has not begun on, a few turns of the loop before any reader.
+        self.on_whole: Callable[[Response], None] | None = None
         self.complete = True
         self.heard = 0  # Bytes of the reply so far.
         self.status = 0
@@ -104,6 +106,7 @@ class Link(asyncio.Protocol):
             await self._wait()
         data = b"".join(self._chunks)
         self._chunks.clear()
+        self.on_whole = None
         self._held = 0
         if self._paused and not self.transport.is_closing():
             self._paused = False
@@ -120,6 +123,7 @@ class Link(asyncio.Protocol):
         return Response(self.status, self.fields, b"".join(parts))
 
     def close(self) -> None:
+        self.on_whole = None
         if self._upload is not None:
             self._upload.cancel()
         self.transport.abort()
@@ -169,6 +173,12 @@ class Link(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._broken = f"the reply is not valid HTTP: {error}"
             self.transport.abort()
+        if self.on_whole is not None and self._broken is None:
+            if self.complete:
+                on_whole, self.on_whole = self.on_whole, None
+                on_whole(Response(self.status, self.fields, b"".join(self._chunks)))
+            elif not self._chunks:
+                return  # Many servers write the head apart, just ahead of the body.
         if self._held > _READ_AHEAD_BYTES and not (self._paused or self.transport.is_closing()):
             self._paused = True
             self.transport.pause_reading()

@@ -18,6 +18,7 @@ from .dialects import Dialect
 from .headers import NOT_RETURNED, OF_THE_WHOLE_REPLY, end_to_end
 from .lessons import Trust
 from .link import Fields, Request, Response
+from .replica import Sent
 from .rows import Mismatch, Tree
 from .sharing import Extras
 from .slots import Courier
@@ -50,6 +51,7 @@ class Part(Struct, gc=False):
     tree: Tree
     body: bytes | None  # As it came; None for a piece.
     id: Raw | None = None
+    sent: Sent | None = None  # If it had a head start. It then shares no call.
 
 
 class Share(Struct, gc=False):
@@ -67,6 +69,10 @@ class Merger(Courier):
     def trust(self, payload: Payload) -> Trust:
         part: Part = payload[0]
         return part.habits.trust
+
+    def already_sent(self, payload: Payload) -> Sent | None:
+        part: Part = payload[0]
+        return part.sent if part.sent and part.sent.link else None
 
     def is_bulky(self, payloads: list[Payload]) -> bool:
         return len(payloads) > 1 and sum([len(p[0].body or b"") for p in payloads]) > _BULKY_BYTES

@@ -11,7 +11,7 @@ from ..protocols.base import Reply
 from ..server.jobs import header_lines
 from .headers import NOT_FORWARDED, NOT_RETURNED, end_to_end
 from .link import Fields, Link, Lost, Overlong, Request, Unreachable
-from .replica import Replica
+from .replica import Replica, Sent
 from .upstream import Upstream
 
 if TYPE_CHECKING:
@@ -79,12 +79,16 @@ class PassThrough:
 
 
 async def relay(
-    upstream: Upstream, request: Request, caller: Connection, seconds: float, limit: int, steady: bool
+    upstream: Upstream, request: Request, sent: Sent | None, caller: Connection, seconds: float, limit: int
 ) -> int:
     """For a request that the express lane has read whole. Returns the status sent, or raises HttpError."""
     try:
         async with asyncio.timeout(seconds) as deadline:
-            replica, link = await _open(upstream, request, steady)
+            if sent is not None:
+                replica, link = sent.replica, await sent.replica.open(request, sent)
+            else:
+                in_sequence = isinstance(request.body, bytes) and b'"sequence_id"' in request.body
+                replica, link = await _open(upstream, request, steady=in_sequence)
             try:
                 fields = _returned(replica, link, NOT_RETURNED)
                 if link.status == 200 and not any(name == "content-length" for name, _ in link.fields):

@@ -11,6 +11,7 @@ from ..config.settings import Settings
 from ..models.registry import Registry
 from ..models.served import ServedModel
 from ..models.signature import Signature
+from .head_start import HeadStart
 from .lessons import remember
 from .merging import Habits, Merger
 from .routes import Routes
@@ -33,6 +34,7 @@ class Queues(Registry):
         super().__init__(settings)
         self.upstream, self.routes, self.ignored_headers = upstream, routes, ignored_headers
         self._options = ModelOptions(**{"workers": DEFAULT_WORKERS, **settings.overrides})
+        self.head_start = HeadStart(upstream, self._options)
         self._queues: dict[tuple[str, str], ServedModel] = {}
         self._habits: dict[Hashable, Habits] = {}
         self._open = True

@@ -24,6 +24,20 @@ _MAX_HEALTH_BYTES = 1 << 20
 Greeting = Callable[["Replica"], Awaitable[None]]  # Runs each time a replica comes up, before its first call.
 
 
+class Sent:
+    """A request that is already on its way. Either `Replica.open` takes it over, or it is dropped."""
+
+    def __init__(self, replica: Replica, link: Link) -> None:
+        self.replica = replica
+        self.link: Link | None = link
+
+    def drop(self) -> None:
+        link, self.link = self.link, None
+        if link is not None:
+            link.close()
+            self.replica.release(link)
+
+
 class Replica:
     def __init__(
         self, address: Address, health_path: str | None, on_change: Callable[[], None], greet: Greeting | None
@@ -44,26 +58,37 @@ class Replica:
         self._shaken_at = 0.0
         self._look_now = asyncio.Event()
 
-    async def open(self, request: Request) -> Link:
-        """Send a request and wait for its reply's head. Give the link back with `release`."""
-        target = request.target.encode(errors="surrogateescape")
-        start = self._start % (request.method.encode(), target, self._authority)
+    def send_ahead(self, request: Request) -> Sent | None:
+        """Send a repeatable request now, if that needs no new connection."""
+        if not self._idle or self.busy or self.fragile:
+            return None
+        link = self._idle.pop()
+        link.send(self._start_of(request), request)
         self.busy += 1
+        return Sent(self, link)
+
+    async def open(self, request: Request, sent: Sent | None = None) -> Link:
+        """Send a request and wait for its reply's head. Give the link back with `release`."""
+        link: Link | None
+        if sent is not None and sent.link is not None:
+            link, sent.link = sent.link, None
+        else:
+            link, sent = self._idle.pop() if request.repeatable and self._idle else None, None
+            self.busy += 1
         try:
             # The upstream may be closing an idle connection just as it is used, and from here that looks
             # the same as a crash. So a request that must not arrive twice gets a new connection.
-            if not (request.repeatable and self._idle):
-                return await self._exchange(await self._connect(), start, request)
-            link = self._idle.pop()
+            if link is None:
+                return await self._exchange(await self._connect(), request)
             try:
-                if (await self._exchange(link, start, request)).status != 408:
+                if (await self._exchange(link, None if sent else request)).status != 408:
                     return link
                 link.close()
             except Lost:
                 if link.heard:
                     raise
             try:
-                return await self._exchange(await self._connect(), start, request)
+                return await self._exchange(await self._connect(), request)
             except Unreachable:
                 raise Lost("the connection closed, and the upstream is gone") from None
         except BaseException:
@@ -77,8 +102,8 @@ class Replica:
         else:
             link.close()
 
-    async def fetch(self, request: Request, limit: int) -> Response:
-        link = await self.open(request)
+    async def fetch(self, request: Request, limit: int, sent: Sent | None = None) -> Response:
+        link = await self.open(request, sent)
         try:
             return await link.read_whole(limit)
         finally:
@@ -95,7 +120,7 @@ class Replica:
             level("waiting for the upstream %s: %s", self.address.origin, trouble)
         self._trouble = trouble
         if self.up:
-            self.up, self._health_path = False, self._given_path
+            self.up, self._health_path = False, self._health_path or None
             self._look_now.set()
             self._on_change()
 
@@ -141,6 +166,8 @@ class Replica:
             (await self._connect()).transport.close()
             return None
         status = await self._status(path)
+        if status in (404, 405):  # A server that is starting may have said 503 of every path.
+            self._health_path = self._given_path
         return None if status < 300 or status == 429 else f"GET {path} answers {status}"
 
     async def _find_health_path(self) -> str:
@@ -156,9 +183,14 @@ class Replica:
     async def _status(self, path: str) -> int:
         return (await self.fetch(Request("GET", path), _MAX_HEALTH_BYTES)).status
 
-    async def _exchange(self, link: Link, start: bytes, request: Request) -> Link:
+    def _start_of(self, request: Request) -> bytes:
+        target = request.target.encode(errors="surrogateescape")
+        return self._start % (request.method.encode(), target, self._authority)
+
+    async def _exchange(self, link: Link, unsent: Request | None) -> Link:
         try:
-            link.send(start, request)
+            if unsent is not None:
+                link.send(self._start_of(unsent), unsent)
             await link.wait_for_head()
         except BaseException:
             link.close()

@@ -12,12 +12,13 @@ from carpool.batching.ticket import Cause, Failure
 from carpool.batching.worker import Call, Fault, Trouble
 from carpool.handlers.errors import BadInput
 
-from ..logs import Throttle
+from ..logs import Quoted, Throttle
 from ..models.execution import Payload
 from ..models.failures import failure_from, model_failure
 from ..models.served import ServedModel
 from .lessons import Refusals, SizeLimit, Trust, remember
 from .link import Lost, Overlong, Request, Response, Unreachable
+from .replica import Sent
 from .rows import Mismatch
 from .upstream import Upstream
 
@@ -35,6 +36,9 @@ class Courier(Protocol):
     """Knows what the payloads are. `request` and `answers` may be called on any thread."""
 
     def trust(self, payload: Payload) -> Trust: ...
+
+    def already_sent(self, payload: Payload) -> Sent | None:
+        return None
 
     def is_bulky(self, payloads: list[Payload]) -> bool: ...
 
@@ -137,7 +141,7 @@ class Slots:
     async def _ask(self, key: Hashable, group: list[Payload], trust: Trust) -> list[Any] | Fault:
         courier, merged, rows = self._courier, len(group) > 1, sum([payload[1] for payload in group])
         request = await _computed(courier.is_bulky(group), courier.request, group)
-        response = await self._send(key, request)
+        response = await self._send(key, request, courier.already_sent(group[0]))
         if isinstance(response, Fault):
             return response
         if isinstance(response, Failure):
@@ -151,7 +155,7 @@ class Slots:
         except Mismatch as mismatch:
             if merged or trust.owed < trust.FIRST_PENALTY:
                 message = "%s: requests go one at a time for now, since %s"
-                _throttle.log(logging.WARNING, message, self._model.name, mismatch)
+                _throttle.log(logging.WARNING, message, self._model.name, Quoted(mismatch))
             trust.mismatched(merged)
             if merged:
                 raise
@@ -159,18 +163,18 @@ class Slots:
         trust.matched(merged)
         return answers
 
-    async def _send(self, key: Hashable, request: Request) -> Response | Fault | Failure:
+    async def _send(self, key: Hashable, request: Request, sent: Sent | None) -> Response | Fault | Failure:
         """A `Failure` is for every request in the call."""
         upstream, now = self._upstream, monotonic()
         refusals = self._refusals.get(key) if self._refusals else None
         if refusals is not None and refusals.is_stale(now):
             refusals = None
-        replica = upstream.choose(refusals.resting(now) if refusals else ())
+        replica = sent.replica if sent else upstream.choose(refusals.resting(now) if refusals else ())
         if replica is None:
             return self._put_off(refusals, now)
         request.repeatable = self._model.options.isolate
         try:
-            response = await replica.fetch(request, self._reply_limit)
+            response = await replica.fetch(request, self._reply_limit, sent)
         except Unreachable:
             return self._put_off(None, now)
         except Lost as error:

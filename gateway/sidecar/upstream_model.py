@@ -22,7 +22,7 @@ from carpool.handlers.inputs import describe_inputs
 from ..config.settings import Settings
 from ..config.targets import Target, check_name
 from ..errors import StartupError
-from ..logs import Throttle
+from ..logs import Quoted, Throttle
 from ..models.execution import Payload
 from ..models.failures import MAX_ERROR_CHARS, failure_from
 from ..models.launching import Launched, warm_up
@@ -185,7 +185,9 @@ class _Interpreter(Courier):
         if response.status in _CALLERS_FAULTS:
             status = 413 if response.status == 413 else 400
             return Failure(Cause.BAD_INPUT, f"the upstream answered {response.status}: {text}", status)
-        _throttle.log(logging.ERROR, "%s: the upstream answered %d: %s", self._name, response.status, text)
+        _throttle.log(
+            logging.ERROR, "%s: the upstream answered %d: %s", self._name, response.status, Quoted(text)
+        )
         return Failure(Cause.UPSTREAM, f"the upstream answered {response.status}")
 
     def refusal(self, status: int, retry_after: float) -> Failure:

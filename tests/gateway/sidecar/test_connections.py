@@ -85,6 +85,20 @@ def test_the_upstreams_own_path_comes_first():
     assert asyncio.run(run()).startswith(b"GET /base%20path/x?y=%20 HTTP/1.1\r\nhost: 127.0.0.1:")
 
 
+def test_a_health_path_that_was_guessed_during_start_up_is_given_up():
+    starting, missing = (TIMED_OUT.replace(b"408", status) for status in (b"503", b"404"))
+
+    async def run():
+        async with scripted(starting, starting, missing, missing, OK, OK) as (replica, seen):
+            watching = asyncio.create_task(replica.watch())
+            while not replica.up:
+                await asyncio.sleep(0.01)
+            watching.cancel()
+        return seen[-1][1]
+
+    assert b"/readyz " in asyncio.run(run())
+
+
 def test_addresses():
     assert parse_address("unix:///run/m.sock").socket == "/run/m.sock"
     assert parse_address("unix:/run/m.sock:/v1/models/m:predict").path == "/v1/models/m:predict"

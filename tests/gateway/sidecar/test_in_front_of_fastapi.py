@@ -248,6 +248,10 @@ def test_redirects_are_passed_on_and_not_followed(front):
 def test_our_routes_are_under_one_prefix_and_all_but_health_need_the_key(front):
     assert front.get("/metrics").json() == {"detail": "Not Found"}
     assert "error" in front.get("/_carpool/nothing").json()
+    assert front.get("/ui").status_code == 404
+    assert {front.get(f"/_carpool/{page}").status_code for page in ("ui", "ui/state", "openapi.json")} == {
+        200
+    }
     wrong = {"x-carpool-key": "wrong", "authorization": "Bearer k"}
     statuses = [front.get(path, headers=wrong).status_code for path in ("/calls", "/_carpool/metrics")]
     assert [*statuses, predict(front, ["a"], headers=wrong).status_code] == [401, 401, 401]
@@ -281,6 +285,28 @@ def test_readiness_follows_the_upstream(front, upstream):
     front.post("/ready/true")  # What is not inference still gets through.
     assert waiting.result().json()["predictions"] == ["patient"]
     assert front.get("/_carpool/readyz").status_code == 200
+
+
+def test_a_lone_request_that_is_sent_ahead_gets_the_same_answers(upstream, tmp_path):
+    def is_sent_ahead():
+        return predict(eager, ["lone request"] * 3).headers["server-timing"].startswith("queue;dur=0.000")
+
+    with sidecar(tmp_path, "--upstream", upstream.url, "--max-batch-size", "4") as eager:
+        path = "/v1/models/echo:predict"
+        for body, sent in [
+            ({"instances": ["a"]}, 1),
+            ({"instances": ["status 422"]}, 1),
+            ({"instances": ["a"], "unheard_of": 1}, 1),
+            ({"instances": list("abcde")}, None),  # Sent whole before it was known to need splitting.
+        ]:
+            wait_until(is_sent_ahead)
+            upstream.get("/calls")
+            through = eager.post(path, json=body)
+            assert sent is None or len(upstream.get("/calls").json()) == sent
+            direct = upstream.post(path, json=body)
+            assert (through.status_code, through.json()) == (direct.status_code, direct.json())
+        assert eager.metric("carpool_requests_total", status="422") == 1
+        assert eager.metric("carpool_running_requests") == 0
 
 
 def test_a_model_in_carpool_toml_may_be_an_upstream(upstream, tmp_path):

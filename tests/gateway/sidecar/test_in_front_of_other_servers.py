@@ -27,7 +27,8 @@ def front(request, tmp_path_factory):
 
 
 def assert_same_as_direct(front, requests):
-    direct = [front.post(front.direct + path, json=body) for path, body in requests]
+    once = {"connection": "close"}  # After a 500, uvicorn closes the connection unannounced.
+    direct = [front.post(front.direct + path, json=body, headers=once) for path, body in requests]
     futures = [front.later(front.post, path, json=body) for path, body in requests]
     replies = [future.result() for future in futures]
     assert [reply.status_code for reply in replies] == [reply.status_code for reply in direct]

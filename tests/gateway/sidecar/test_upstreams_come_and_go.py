@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -88,6 +89,8 @@ def test_a_command_that_fails_at_once_stops_the_sidecar(tmp_path):
         assert "exited with code 3 before the upstream was ready" in front.log
 
 
+@pytest.mark.heavy
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_replicas_on_a_unix_socket_and_tls_share_the_load_and_cover_for_each_other(tmp_path):
     make = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -days 1 -subj /CN=test"
     subprocess.run([*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
