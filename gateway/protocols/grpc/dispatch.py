@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from ...errors import HttpError
+from ...server.observing import GRPC
+from ..base import Head
 from .errors import describe
 from .inferring import Inferring
 from .methods import Method, Methods
@@ -26,7 +28,7 @@ Behaviour = Callable[[Any, Mapping[str, str], Any], Awaitable[bytes | None]]
 
 class Dispatcher(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, service: Service) -> None:
-        self._access = service.access
+        self._service = service
         inferring = Inferring(service)
         unary: dict[str, Behaviour] = {
             name: partial(_answer, method) for name, method in Methods(service).by_name().items()
@@ -46,8 +48,10 @@ class Dispatcher(grpc.GenericRpcHandler):  # type: ignore[misc]
         path, headers = handler_call_details.method, _headers(handler_call_details.invocation_metadata or ())
         try:
             if path not in _HEALTH:
-                self._access.admit(headers)
+                self._service.access.admit(headers)
         except HttpError as error:
+            if path.endswith("Infer"):
+                self._service.count_refusal(Head(GRPC, "", "", headers), None, error.status)
             return _refusal(error)
         if path not in self._methods:
             return None

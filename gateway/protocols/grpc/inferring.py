@@ -15,8 +15,9 @@ from ...errors import Failed, HttpError
 from ...models.job import Inference, Terms, infer
 from ...models.served import ServedModel
 from ...models.streams import stream
+from ...server.observing import GRPC
 from ...server.plan import explain
-from ..base import read_terms
+from ..base import Head, read_terms
 from ..v2.inference import to_inference
 from ..v2.inputs import inline_bytes
 from ..v2.messages import count_in, flag_in
@@ -74,7 +75,7 @@ class Inferring:
             typed = is_typed(message)
             inference = await self._decode(model, message, terms, typed, nbytes, arrival)
         except Exception as error:
-            (service.unrouted if model is None else model.meter).errors[explain(error)[0]] += 1
+            service.count_refusal(Head(GRPC, "", "", dict(headers)), model, explain(error)[0], arrival)
             raise
         return _Accepted(inference, arrival, nbytes, typed)
 

@@ -1,5 +1,6 @@
 """gRPC as messages on the wire, on servers whose models run in worker processes."""
 
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from carpool.protocols.grpc.schema import SERVICE
 from tests.gateway.v2.wire import binary, data_of, tensor, with_grpc
-from tests.serving import serving
+from tests.serving import serving, wait_until
 
 METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods]
 KEY = {"authorization": "Bearer sesame"}
@@ -178,6 +179,34 @@ def test_load_takes_parameters_and_kserves_field_for_the_name(stub):
     parameters = {"word": {"string_param": "plain"}}
     stub.RepositoryModelLoad(pb.RepositoryModelLoadRequest(model_name="spare", parameters=parameters))
     assert stub.ModelInfer(request).outputs[0].contents.bytes_contents == [b"plain"]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
+def test_over_tls_a_shutdown_answers_what_was_accepted_and_refuses_the_rest(tmp_path):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    credentials = grpc.ssl_channel_credentials((tmp_path / "cert.pem").read_bytes())
+    with (
+        serving(tmp_path, source=MODEL, grpc_port=0, tls_cert="cert.pem", tls_key="key.pem") as server,
+        grpc.secure_channel(with_grpc(server).grpc, credentials) as channel,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        running = stub.ModelInfer.future(typed("tagged", "FP32", [1, 2], fp32_contents=[-1, 3]))
+        server.gate.wait_held()
+        server.process.terminate()
+
+        def is_refused():
+            try:
+                stub.ModelInfer(typed("tagged", "FP32", [1, 2]))
+            except grpc.RpcError as error:
+                return error.code() == grpc.StatusCode.UNAVAILABLE and "shutting down" in error.details()
+
+        wait_until(is_refused)
+        assert not stub.ServerReady(pb.ServerReadyRequest()).ready
+        server.gate.release()
+        assert running.result().outputs[0].contents.fp32_contents == [1002]
+        assert server.process.wait(30) == 0 and "Traceback" not in server.log
 
 
 def test_rest_alone_never_loads_grpc():
