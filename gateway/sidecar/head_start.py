@@ -14,7 +14,7 @@ from .merging import Envelope
 from .replica import Sent
 from .upstream import Upstream
 
-CALM_SECONDS = 1.0  # Since requests last overlapped. In a crowd, a call of one row would be wasted.
+CALM_SECONDS = 0.1  # Since requests last overlapped. In a crowd, a call of one row would be wasted.
 
 
 class HeadStart:
