@@ -13,6 +13,7 @@ import base64
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -86,6 +87,11 @@ def started(server: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
             process.terminate()
 
 
+def short_texts() -> list[str]:
+    chance = random.Random(0)
+    return [" ".join(chance.choices(WORDS.split(), k=chance.randint(4, 12))) for _ in range(100)]
+
+
 def vector_in(reply: Flight) -> Any:
     return np.frombuffer(base64.b64decode(json.loads(reply.body)["data"][0]["embedding"]), "<f4")
 
@@ -122,8 +128,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.serve:
         return serve_fastapi(options.serve[0], int(options.serve[1]))
-    chance = random.Random(0)
-    texts = [" ".join(chance.choices(WORDS.split(), k=chance.randint(4, 12))) for _ in range(100)]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped too.
+    texts = short_texts()
     load = Load(duration_s=options.seconds, connections=options.connections, deadline_ms=60_000)
     print("| Server | Requests/s | p50 ms | p99 ms | Mean batch | Not right |\n|---|---|---|---|---|---|")
     rates, expected = {}, None

@@ -46,7 +46,7 @@ def lambda_handler(*targets: Any, **options: Any) -> Handler:
     settings = load_settings(given, options)
     if not settings.targets:
         raise StartupError("lambda_handler needs a model to serve")
-    configure_logging(settings.server.log_level)
+    configure_logging(settings.server.log_level, settings.server.log_format)
     return _Lambda(settings)
 
 

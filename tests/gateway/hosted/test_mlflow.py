@@ -72,6 +72,11 @@ def test_files(invoke):
     reply = send("frame", file.getvalue(), "application/vnd.apache.parquet")
     assert reply.json() == {"predictions": [{"a": 1, "columns": 1}]}
     assert send(SUMMER, "1,2\n3,4\n", "text/csv", accept="text/csv").text.split()[-2:] == ["3.0", "7.0"]
+    for table in (
+        ("1,9\n", "text/csv; header=absent"),
+        ('{"zip": "1", "amount": 9}\n', "application/jsonlines"),
+    ):
+        assert send("tabular-classification", *table).json()["predictions"][0]["predict"] == "1"
     assert send("image-to-text", png(), "application/x-image").json() == {"predictions": ["6 wide"]}
     assert send(SUMMER, '{"inputs": [[1, 2]]}', "application/x-www-form-urlencoded").json() == {
         "predictions": [3]
