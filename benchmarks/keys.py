@@ -1,6 +1,7 @@
 """What an API key and the access log cost on W1, at 256 connections: python -m benchmarks.keys
 
-Each setting has a server of its own. They take turns, so that the machine's drift falls on all alike.
+Each setting has a server of its own. They take turns, so that the machine's drift falls on all alike,
+and the share given is the median of the rounds' own shares.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import truediv
 
 from .local import serving
 from .suite import wrk
@@ -70,10 +72,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=1, help="of each run")
+    parser.add_argument("--keys-only", action="store_true", help="leave out the access log")
     options = parser.parse_args()
+    names = ["no key", "key"] if options.keys_only else list(SETTINGS)
     with ExitStack() as servers:
         with silenced():
-            urls = {name: servers.enter_context(serving(MODEL, *flags)) for name, flags in SETTINGS.items()}
+            urls = {name: servers.enter_context(serving(MODEL, *SETTINGS[name])) for name in names}
         compare(urls, with_ids=False, rounds=1, seconds=1)  # Warms up.
         print("| Heads | Setting | Median requests/s | Range | Of no key |\n|---|---|---|---|---|")
         shares = {}
@@ -81,7 +85,7 @@ def main() -> None:
             rates = compare(urls, with_ids, options.rounds, options.seconds)
             for name, runs in rates.items():
                 median = statistics.median(runs)
-                share = shares[heads, name] = median / statistics.median(rates["no key"])
+                share = shares[heads, name] = statistics.median(map(truediv, runs, rates["no key"]))
                 spread = f"{min(runs):,.0f} to {max(runs):,.0f}"
                 print(f"| {heads} | {name} | {median:,.0f} | {spread} | {share:.0%} |", flush=True)
     for (heads, name), share in shares.items():

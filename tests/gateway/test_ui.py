@@ -129,8 +129,9 @@ class Page:
 
     def send(self, status, reply):
         self.find("#send").click()
-        self.wait_text("#verdict", f"^{status}")
-        self.wait_text("#reply", re.escape(reply))
+        self.wait_text("#reply", r"\S")
+        assert reply in self.find("#reply").text
+        assert self.find("#verdict").text.startswith(str(status))
 
     def errors(self):
         return [entry for entry in self.browser.get_log("browser") if entry["level"] == "SEVERE"]
