@@ -15,6 +15,8 @@ from ..config.settings import from_text
 
 Command = Callable[..., None]
 
+_OFF = "no_"
+
 
 def with_options(
     groups: Mapping[str, type[Struct]], without: Iterable[str] = ()
@@ -26,16 +28,22 @@ def with_options(
         declared = inspect.signature(command, eval_str=True).parameters.values()
         own = [parameter for parameter in declared if parameter.kind is not parameter.VAR_KEYWORD]
         flags = {
-            name: _flag(name, annotation, getattr(group(), name), panel)
+            flag.name: flag
             for panel, group in groups.items()
             for name, annotation in option_types(group).items()
             if name not in skipped
+            for flag in _flags(name, annotation, getattr(group(), name), panel)
         }
 
         @functools.wraps(command)
         def run(**values: Any) -> None:
-            given = {name: value for name in flags if (value := values.pop(name)) is not None}
-            options = {name: from_text(name, v) if isinstance(v, str) else v for name, v in given.items()}
+            options = {}
+            for name in flags:
+                value = values.pop(name)
+                if isinstance(value, str):
+                    options[name] = from_text(name, value)
+                elif value:
+                    options[name.removeprefix(_OFF)] = not name.startswith(_OFF)
             command(**values, **options)
 
         signature = inspect.Signature([*own, *flags.values()])
@@ -46,13 +54,26 @@ def with_options(
     return decorate
 
 
-def _flag(name: str, annotation: Any, default: Any, panel: str) -> inspect.Parameter:
+def _flags(name: str, annotation: Any, default: Any, panel: str) -> list[inspect.Parameter]:
     kind, *marks = get_args(annotation)
     meaning = next(mark.description for mark in marks if isinstance(mark, Meta) and mark.description)
-    if get_origin(kind) is Literal:
-        meaning += f" One of {', '.join(get_args(kind))}."
-    shown = False if default in (None, (), {}) or default is False else str(default).lower()
-    metavar = None if kind is bool else "MS" if name.endswith("_ms") else "VALUE"
-    option = typer.Option(help=meaning, show_default=shown, rich_help_panel=panel, metavar=metavar)
-    typed = Annotated[bool | None, option] if kind is bool else Annotated[str | None, option]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=typed)
+    if kind is bool:
+        # A switch beside its opposite would not fit in 80 columns, so only the useful one shows.
+        return [
+            _flag(name, bool, panel, help=meaning, hidden=default),
+            _flag(_OFF + name, bool, panel, help=f"Turn off: {meaning}", hidden=not default),
+        ]
+    for option in (kind, *get_args(kind)):
+        if get_origin(option) is Literal:
+            meaning += f" One of {', '.join(get_args(option))}."
+    if default not in (None, (), {}):
+        meaning += f" Default: {default}."
+    return [_flag(name, str | None, panel, help=meaning, metavar="MS" if name.endswith("_ms") else "VALUE")]
+
+
+def _flag(name: str, kind: Any, panel: str, **looks: Any) -> inspect.Parameter:
+    option = typer.Option("--" + name.replace("_", "-"), show_default=False, rich_help_panel=panel, **looks)
+    default = False if kind is bool else None
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )

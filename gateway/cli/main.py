@@ -15,7 +15,12 @@ from .run import run
 from .serve import serve
 from .sidecar import sidecar
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (serve, sidecar, run, check, bench):
     app.command()(command)
 

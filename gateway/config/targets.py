@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import sys
@@ -79,6 +80,13 @@ def parse_target(text: str, folder: Path) -> Target:
         return Target(kind="file", source=str(path), attribute=attribute or None, name=name)
     if colon and attribute and all(part.isidentifier() for part in source.split(".")):
         return Target(kind="module", source=source, attribute=attribute, name=name)
+    if (folder / f"{source if colon else text}.py").is_file():
+        raise StartupError(f"cannot serve {text!r}: did you mean {source if colon else text}.py?")
+    if (folder / text).is_file():
+        raise StartupError(
+            f"cannot serve {text!r}: only .onnx and .joblib files are served as they are. "
+            "Load it in a Python file, in the __init__ of a class with @carpool.model"
+        )
     raise StartupError(f"cannot serve {text!r}: a target is {_FORMS}")
 
 
@@ -95,15 +103,14 @@ def upstream_target(urls: Sequence[Any], name: str | None = None) -> Target:
 
 def locate(model: Any) -> Target:
     """The target from which a worker can import this object, if there is one."""
-    module = sys.modules.get(getattr(model, "__module__", ""))
+    from ..models.declaration import declared_in  # Its package imports this one.
+
+    module = sys.modules.get(declared_in(model) or getattr(model, "__module__", ""))
+    names = [name for name, value in getattr(module, "__dict__", {}).items() if value is model]
     attribute = getattr(model, "__name__", "")
+    attribute = attribute if attribute in names or not names else names[0]
     path = getattr(module, "__file__", None)
-    if (
-        module is None
-        or getattr(module, attribute, None) is not model
-        or not path
-        or not Path(path).is_file()
-    ):
+    if module is None or not names or not path or not Path(path).is_file():
         return Target(kind="object", source=f"{attribute or 'model'} at {id(model):#x}", model=model)
     if module.__spec__ is not None:
         return Target(kind="module", source=module.__spec__.name, attribute=attribute)
@@ -114,7 +121,9 @@ def _existing(text: str, folder: Path) -> Path:
     # Links stay unresolved, so that a reload follows one that has been pointed at a new version.
     path = Path(os.path.abspath(folder / os.path.expanduser(text)))
     if not path.is_file():
-        raise StartupError(f"no such file: {path}")
+        beside = [found.name for found in path.parent.glob(f"*{path.suffix}")]
+        nearest = difflib.get_close_matches(path.name, beside, n=1)
+        raise StartupError(f"no such file: {path}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
     return path
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -10,6 +13,7 @@ from ..config.options import ModelOptions, check_options
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 _MARK = "__carpool_options__"
+_HOME = "__carpool_module__"
 
 
 @overload
@@ -21,13 +25,18 @@ def model(target: Any = None, /, *, name: str | None = None, **options: Any) -> 
 
     It is returned unchanged, so it can still be called and tested directly.
     """
+    home = sys._getframe(1).f_globals.get("__name__")
 
     def mark(target: Model) -> Model:
         if not callable(target):
             raise TypeError("@carpool.model takes its options by keyword, as in @carpool.model(name='fraud')")
         own_name = name or getattr(target, "__name__", type(target).__name__).lower()
         checked = check_options(options, ModelOptions, f"@carpool.model on {own_name}")
+        # A bound method takes no attributes, and a second mark would replace the first.
+        if inspect.ismethod(target) or not hasattr(target, "__dict__") or declared_options(target):
+            target = _stand_in(target)
         setattr(target, _MARK, {"name": own_name, **checked})
+        setattr(target, _HOME, home)
         return target
 
     return mark if target is None else mark(target)
@@ -40,3 +49,14 @@ def declared_options(candidate: object) -> dict[str, Any] | None:
     except TypeError:
         return None
     return dict(found) if isinstance(found, dict) else None
+
+
+def declared_in(model: object) -> str | None:
+    """The name of the module that applied the decorator, which need not be the one that wrote the code."""
+    return getattr(model, _HOME, None) if declared_options(model) else None
+
+
+def _stand_in(target: Any) -> Any:
+    if inspect.isclass(target):
+        return type(target.__name__, (target,), {"__doc__": target.__doc__, "__module__": target.__module__})
+    return functools.update_wrapper(functools.partial(target), target, updated=())

@@ -18,6 +18,7 @@ from ..runners.resources import usable_cpus
 Result = TypeVar("Result")
 
 _ROOM_POLL_SECONDS = 0.005
+_STOPPED = Failure(Cause.REFUSED, "the model has stopped", retry_after=1.0)
 
 
 class DecodeQueue:
@@ -28,7 +29,8 @@ class DecodeQueue:
         self._threads = max(2, usable_cpus())
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="carpool-decode")
         self._slots = asyncio.Semaphore(self._threads)
-        self._waiting: set[asyncio.Future[None]] = set()
+        self._waiting: dict[asyncio.Future[None], asyncio.Timeout] = {}
+        self._closed = False
         self._bytes = 0
         self._seconds_each = 0.0
 
@@ -42,20 +44,23 @@ class DecodeQueue:
         self._admit(nbytes, deadline)
         loop = asyncio.get_running_loop()
         done: asyncio.Future[None] = loop.create_future()
-        self._waiting.add(done)
+        self._waiting[done] = timeout = asyncio.timeout(deadline - time.monotonic())
         self._bytes += nbytes
         try:
-            async with asyncio.timeout(deadline - time.monotonic()), self._slots:
+            async with timeout, self._slots:
                 await self._wait_for_room(deadline, priority)
+                if self._closed:
+                    raise Failed(_STOPPED)
                 began = time.monotonic()
                 result = await loop.run_in_executor(self._pool, work)
                 self._learn(time.monotonic() - began)
                 return result
         except TimeoutError:
-            raise Failed(Failure(Cause.EXPIRED, "the deadline passed while the body was decoded")) from None
+            late = Failure(Cause.EXPIRED, "the deadline passed while the body was decoded")
+            raise Failed(_STOPPED if self._closed else late) from None
         finally:
             self._bytes -= nbytes
-            self._waiting.remove(done)
+            del self._waiting[done]
             done.set_result(None)
 
     async def settled(self) -> None:
@@ -64,7 +69,12 @@ class DecodeQueue:
             await asyncio.wait(set(self._waiting))
 
     def close(self) -> None:
+        """Whatever is still here is refused."""
+        self._closed = True
         self._pool.shutdown(wait=False)
+        for timeout in self._waiting.values():
+            if not timeout.expired():
+                timeout.reschedule(0)
 
     def _admit(self, nbytes: int, deadline: float) -> None:
         if not self._waiting:

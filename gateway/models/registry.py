@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from .meter import Meter
 from .served import ServedModel, Watcher, input_limits
 
 MAX_IDLE_METERS = 32
+ANY_CODE = "*.py"  # As a watched file's name.
 
 Step = tuple[list[Target], list[Hashable]]  # What to load, and the identities of what to take out.
 
@@ -34,6 +36,7 @@ class Registry:
         self.settings = settings
         self.limits = input_limits(settings.server)
         self.loading = True
+        self.load_began = time.time_ns()  # A file that is newer may have been read before it changed.
         self.launched: dict[Hashable, Launched] = {}  # By `Target.identity`.
         self.meters: dict[tuple[str, str], Meter] = {}  # By name and version.
         self.catalogue = Catalogue()
@@ -48,6 +51,8 @@ class Registry:
         self._versions: dict[str, dict[str, ServedModel]] = {}  # The default comes last.
         self.retiring: dict[ServedModel, asyncio.Task[None]] = {}
         self._changing = asyncio.Lock()
+        self._reloading: asyncio.Task[None] | None = None
+        self._due: set[str] | None = set()  # Changed files that no reload has yet dealt with; None for all.
 
     def __iter__(self) -> Iterator[ServedModel]:
         """Each model's default version."""
@@ -133,13 +138,31 @@ class Registry:
                 kept = {identity: old for identity, old in self.launched.items() if identity not in gone}
                 self._install(kept | {launched.target.identity: launched for launched in fresh})
             except BaseException:
-                await asyncio.gather(*(model.stop() for launched in fresh for model in launched.models))
+                stops = asyncio.gather(*(model.stop() for launched in fresh for model in launched.models))
+                await asyncio.shield(stops)
                 raise
             finally:
                 self._forget_meters()
 
     async def reload(self, changed: set[str] | None = None) -> None:
-        """Load again every target, or those that use the changed files. A broken one keeps its old self."""
+        """Load again every target, or those that use the changed files. A broken one keeps its old self.
+
+        A reload that is still under way gives way to this one, so a version that hangs cannot block its fix.
+        """
+        self._due = None if changed is None or self._due is None else self._due | changed
+        if (earlier := self._reloading) is not None and not earlier.done() and not earlier.cancelling():
+            earlier.cancel()
+        self._reloading = task = asyncio.create_task(self._reload(self._due))
+        try:
+            await task
+        except asyncio.CancelledError:
+            if self._reloading is task:
+                raise
+        finally:
+            if self._reloading is task:
+                self._due = set()
+
+    async def _reload(self, changed: set[str] | None) -> None:
         async with self.deciding:
             try:
                 settings = self.settings.read_again()
@@ -147,7 +170,7 @@ class Registry:
             except StartupError as error:
                 log.error(_NOT_RELOADED, error)
                 return
-            self.settings = settings
+            self.settings, self.load_began = settings, time.time_ns()
             for problem in wanted.broken.values():
                 log.error(_NOT_RELOADED, problem)
             everything = changed is None or not changed.isdisjoint(settings.files)
@@ -156,8 +179,17 @@ class Registry:
                     await self.load(targets, replacing)
                 except StartupError as error:
                     log.error(_NOT_RELOADED, error)
+                    self._watch_neighbours(targets)
                 else:
                     log.info("reloaded %s", ", ".join(map(str, targets)) or "the configuration")
+
+    def _watch_neighbours(self, targets: list[Target]) -> None:
+        """The fault may lie in a module that the old version never imported."""
+        for target in targets:
+            if (old := self.launched.get(target.identity)) is not None:
+                old.files |= {
+                    str(Path(file).with_name(ANY_CODE)) for file in old.files if file.endswith(".py")
+                }
 
     def identities(self, name: str) -> list[Hashable]:
         """Of the targets that serve this model."""

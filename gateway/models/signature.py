@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, get_args, get_origin
@@ -15,6 +16,8 @@ from carpool.handlers.inputs import describe_inputs
 from ..errors import StartupError
 from .context import Context
 from .parameters import ParameterSpec, describe_parameter, parameter_type
+
+_FROM_NUMPY = {"torch": "torch.tensor", "tensorflow": "tf.constant", "jax": "jax.numpy.asarray"}
 
 
 class Signature(Struct, frozen=True, kw_only=True):
@@ -35,10 +38,8 @@ class Annotations(Struct):
 
 
 def read_signature(model: Callable[..., Any]) -> tuple[Signature, Annotations]:
-    try:
-        declared = inspect.signature(model, eval_str=True)
-    except NameError as error:
-        raise StartupError(f"cannot read the model's annotations: {error}; import that at the top") from None
+    body = _body(model)
+    declared = _declared(model if hasattr(model, "__signature__") else body)
     annotations = Annotations({}, {})
     parameters, context, any_parameter = [], None, False
     for name, parameter in declared.parameters.items():
@@ -50,6 +51,11 @@ def read_signature(model: Callable[..., Any]) -> tuple[Signature, Annotations]:
             missing = parameter.annotation is parameter.empty
             if parameter.default is not parameter.empty and annotations.inputs:
                 raise StartupError(f"{name} has a default, so it is a request parameter: put '*,' before it")
+            if _library(parameter.annotation) in _FROM_NUMPY:
+                convert = _FROM_NUMPY[_library(parameter.annotation)]
+                raise StartupError(
+                    f"annotate {name} as np.ndarray, and begin with {name} = {convert}({name})"
+                )
             annotations.inputs[name] = list if missing else parameter.annotation
         elif _is_context(parameter.annotation):
             context = name
@@ -65,17 +71,68 @@ def read_signature(model: Callable[..., Any]) -> tuple[Signature, Annotations]:
     except TypeError as error:
         raise StartupError(str(error)) from None
     returns = declared.return_annotation
-    body = model if inspect.isroutine(model) else type(model).__call__
     signature = Signature(
         inputs=inputs,
         outputs=describe_outputs(Any if returns is declared.empty else returns),
         parameters=tuple(parameters),
         any_parameter=any_parameter,
         context=context,
-        streams=inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body),
-        summary=inspect.cleandoc(model.__doc__ or ""),
+        streams=_is_generator(body) or _is_generator(inspect.unwrap(body, stop=_is_generator)),
+        summary=inspect.cleandoc(
+            (model.func if isinstance(model, functools.partial) else model).__doc__ or ""
+        ),
     )
     return signature, annotations
+
+
+def _body(model: Any) -> Any:
+    """The function that says what the model takes."""
+    if isinstance(model, functools.partial) and hasattr(model, "__wrapped__"):
+        return _body(model.__wrapped__)
+    if inspect.isroutine(model) or isinstance(model, functools.partial) or hasattr(model, "__wrapped__"):
+        return model
+    # A torch module's own __call__ takes anything, and hands it on.
+    kinds = {parameter.kind for parameter in inspect.signature(model.__call__).parameters.values()}
+    if inspect.Parameter.VAR_POSITIONAL in kinds and callable(getattr(model, "forward", None)):
+        return model.forward
+    return model.__call__
+
+
+def _declared(function: Callable[..., Any]) -> inspect.Signature:
+    """With its annotations evaluated. The result's may name what only type checkers import."""
+    try:
+        declared = inspect.signature(function)
+    except ValueError:
+        raise StartupError(
+            "the model has no signature to read: call it from a function of your own"
+        ) from None
+    inner = inspect.unwrap(function)
+    names = getattr(inspect.unwrap(getattr(inner, "func", inner)), "__globals__", {})
+
+    def evaluated(annotation: Any) -> Any:
+        for _ in range(2):  # Quoted, in a file that also postpones its annotations.
+            annotation = eval(annotation, names) if isinstance(annotation, str) else annotation
+        return annotation
+
+    try:
+        parameters = [
+            one.replace(annotation=evaluated(one.annotation)) for one in declared.parameters.values()
+        ]
+    except NameError as error:
+        raise StartupError(f"cannot read the model's annotations: {error}; import that at the top") from None
+    try:
+        returns = evaluated(declared.return_annotation)
+    except NameError:
+        returns = declared.empty
+    return declared.replace(parameters=parameters, return_annotation=returns)
+
+
+def _is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _library(annotation: Any) -> str:
+    return str(getattr(annotation, "__module__", "")).partition(".")[0]
 
 
 def _is_context(annotation: Any) -> bool:

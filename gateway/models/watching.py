@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
+from pathlib import Path
 
 from ..config.folder import watched_paths
-from .registry import Registry
+from .registry import ANY_CODE, Registry
 
 _POLL_SECONDS = 0.25
 
-Stamp = tuple[int, int, int] | None
+Stamp = tuple[int, int, int] | None  # Inode, time and size.
 
 
 async def watch(registry: Registry) -> None:
     """Polls, since there are few files, and events are not delivered on many mounted volumes."""
-    loaded = previous = _stamps(registry)
-    while True:
-        await asyncio.sleep(_POLL_SECONDS)
-        current = _stamps(registry)
-        changed = {path for path, stamp in current.items() if loaded.setdefault(path, stamp) != stamp}
-        if changed and current == previous:  # A file that is still being written keeps changing.
-            loaded = dict(current)
-            await registry.reload(changed)
-        previous = current
+    loaded: dict[str, Stamp] = {}
+    previous = None
+    async with asyncio.TaskGroup() as reloads:
+        while True:
+            current = _stamps(registry)
+            for path in current.keys() - loaded.keys():
+                loaded[path] = None if _saved_while_loading(path, current[path], registry) else current[path]
+            changed = {path for path, stamp in current.items() if loaded[path] != stamp}
+            if changed and current == previous:  # A file that is still being written keeps changing.
+                loaded = dict(current)
+                reloads.create_task(registry.reload(changed))
+            previous = current
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _saved_while_loading(path: str, stamp: Stamp, registry: Registry) -> bool:
+    # Code alone: a model may well write its other files as it loads.
+    return path.endswith(".py") and stamp is not None and registry.load_began < stamp[1] <= time.time_ns()
 
 
 def _stamps(registry: Registry) -> dict[str, Stamp]:
@@ -34,6 +45,13 @@ def _stamps(registry: Registry) -> dict[str, Stamp]:
 
 def _stamp(path: str) -> Stamp:
     try:
+        if path.endswith(ANY_CODE):
+            found = [file.stat() for file in Path(path).parent.glob(ANY_CODE) if file.exists()]
+            return (
+                len(found),
+                max((one.st_mtime_ns for one in found), default=0),
+                sum(one.st_size for one in found),
+            )
         status = os.stat(path)
     except OSError:
         return None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from ..models.signature import Signature
 
 # An example of one of these libraries' types can go to the front as it is.
 _PORTABLE = ("numpy", "pandas", "PIL", "carpool")
+_INSTALLED = re.compile(r"/(site|dist)-packages/|\.pyc$")
 
 
 class Open(Struct):
@@ -103,11 +106,13 @@ class Host:
             return []
         modules = [module for name, module in list(sys.modules.items()) if not name.startswith("carpool")]
         opened.update(str(getattr(module, "__dict__", {}).get("__file__")) for module in modules)
-        libraries = (sys.prefix, sys.base_prefix, "/proc/", "/sys/", "/dev/")
+        libraries = (os.path.join(sysconfig.get_path("stdlib"), ""), "/proc/", "/sys/", "/dev/")
         return sorted(
             path
             for path in opened
-            if path.startswith(self._folders) and not path.startswith(libraries) and not path.endswith(".pyc")
+            if path.startswith(self._folders)
+            and not path.startswith(libraries)
+            and not _INSTALLED.search(path)
         )
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from carpool.batching.worker import Fault, Trouble
 
 from ..logs import configure_logging
+from ..models import loading
 from ..models.failures import format_error, model_failure
 from ..models.generating import Progress
 from . import framing
@@ -29,6 +30,7 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     _die_with_front(lifeline)
     faulthandler.enable()
+    vars(sys.modules["__main__"])["__getattr__"] = _from_models_file
     configure_logging(
         os.environ.get("CARPOOL_LOG_LEVEL", "info"), os.environ.get("CARPOOL_LOG_FORMAT", "text")
     )
@@ -66,6 +68,13 @@ class _SocketLink:
         except BlockingIOError:
             return False
         return True
+
+
+def _from_models_file(name: str) -> Any:
+    """A pickle that the model's file saved when run as a script looks for its classes in `__main__`."""
+    if name.startswith("__") or not hasattr(loading.imported, name):
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+    return getattr(loading.imported, name)
 
 
 def _pack(message: Any, answer: Any) -> list[bytes | memoryview]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -18,7 +19,7 @@ from carpool.handlers.errors import BadInput, MissingExtra
 from .. import __version__
 from ..config.settings import Settings, load_settings
 from ..errors import Failed, HttpError, StartupError
-from ..logs import configure_logging
+from ..logs import configure_logging, log
 from ..models.registry import Registry
 from ..protocols.routes import ROUTES
 from . import docs_routes, hosted_routes, repository_routes, tfserving_routes, ui_routes, v2_routes
@@ -39,6 +40,7 @@ SOCKET_OPTIONS = (
     "client_timeout_ms",
     "keep_alive_ms",
 )
+_PROBES = re.compile(r"/(healthz|readyz|metrics|ping|health|live|ready)$")  # They never wait for a load.
 
 
 def create_app(*targets: Any, **options: Any) -> ASGIApp:
@@ -66,30 +68,53 @@ class SelfStartingApp:
 
     def _prepare(self) -> None:
         self.service = service = Service(Registry(self._settings, self._in_process), ROUTES)
-        self._starting: asyncio.Task[None] | None = None
+        self._life: asyncio.Task[None] | None = None
         self._app = build_app(service, self._lifespan)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and self.service.registry.loading:
-            starting = self._start()
-            if scope["method"] == "POST" or starting.done():
-                await asyncio.shield(starting)
+            started = self._start()
+            if started.done() or scope["method"] == "POST" or not _PROBES.search(scope["path"]):
+                await asyncio.wait([started])
+                if started.result() is not None:
+                    refusal = HttpError(503, "the models could not be loaded; the server's log says why")
+                    return await error_response(refusal)(scope, receive, send)
         await self._app(scope, receive, send)
 
-    def _start(self) -> asyncio.Task[None]:
-        if self._starting is None:
-            self._starting = asyncio.create_task(self.service.start())
-        return self._starting
+    def _start(self) -> asyncio.Future[Exception | None]:
+        if self._life is None:
+            self._started: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+            self._life = asyncio.create_task(self._live(self.service, self._started))
+        return self._started
+
+    async def _live(self, service: Service, started: asyncio.Future[Exception | None]) -> None:
+        """Cancelled at the latest when the loop ends, which is all the notice that a mounted app gets."""
+        try:
+            try:
+                await service.start()
+            except Exception as error:
+                log.error("%s", error)
+                started.set_result(error)
+            else:
+                started.set_result(None)
+            await asyncio.Future()
+        finally:
+            started.cancel()
+            self._prepare()  # Test clients start one app many times over, each time on a new loop.
+            await service.stop()
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        await self._start()
+        started, life = self._start(), self._life
+        assert life is not None
         try:
+            if (error := await started) is not None:
+                raise error
             yield
             await self.service.drain()
         finally:
-            await self.service.stop()
-            self._prepare()  # Test clients start one app many times over.
+            life.cancel()
+            await asyncio.wait([life])
 
 
 def build_app(service: Service, lifespan: Lifespan[FastAPI] | None = None) -> ASGIApp:

@@ -15,14 +15,17 @@ _LONGEST_BODY = 4000
 
 def banner(service: Service, url: str) -> str:
     lines = [f"Carpool is ready at {url} (docs: {url}/docs)"]
+    key = "" if service.access.is_open else " -H 'x-api-key: YOUR_KEY'"
     for model in service.registry:
-        lines += ["", f"  {model.name}: POST {url}/{model.name}", f"    {curl_line(model, url)}"]
+        lines += ["", f"  {model.name}: POST {url}/{model.name}", f"    {curl_line(model, url)}{key}"]
     return "\n".join(lines) + "\n"
 
 
 def curl_line(model: ServedModel, url: str) -> str:
     sample, inputs = sample_request(model), model.signature.inputs
     command = ["curl", f"{url}/{model.name}{sample.query if sample else ''}"]
+    if model.signature.streams:
+        command.append("--no-buffer")
     if sample is not None and sample.body is not None and len(sample.body) <= _LONGEST_BODY:
         body = sample.body
         if sample.content_type != "application/json":

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import socket
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..errors import StartupError
+from ..errors import HttpError, StartupError
+from ..logs import log
 from .connection import Connection
+from .incoming import Incoming
 from .lane import Lane
 from .run import BACKLOG
 from .service import Service
 
 _FLUSH_SECONDS = 5.0
+_POLL_SECONDS = 0.01
 
 
 class HttpServer:
@@ -62,17 +66,40 @@ class HttpServer:
             connection.retire()
         await asyncio.sleep(service.options.drain_delay_ms / 1000)
         ends = asyncio.get_running_loop().time() + service.options.grace_ms / 1000
-        await service.drain()
-        if lane.tasks:
-            await asyncio.wait(set(lane.tasks), timeout=max(0.0, ends - asyncio.get_running_loop().time()))
+        # A request whose head came in time is accepted, so it keeps the plan that it had before the close.
+        uploads = {one: request for one in lane.connections if (request := _upload(one)) is not None}
+        for request in uploads.values():
+            request.plan = request.plan if request.discard else service.plan(request.head)
+        service.closed = True
+        service.forget_plans()
+        for request in uploads.values():
+            request.generation = service.generation
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(ends):
+                while any(one in lane.connections and _upload(one) is uploads[one] for one in uploads):
+                    await asyncio.sleep(_POLL_SECONDS)
+                await service.drain()
+                if lane.tasks:
+                    await asyncio.wait(set(lane.tasks))
+                return
+        log.warning("the grace period (grace_ms) ended with work unfinished")
 
     async def stop(self) -> None:
         for server in self._server.servers:
             server.close()
         for connection in list(self._lane.connections):
+            if _upload(connection) is not None:
+                connection._give_up(HttpError(503, "the server is shutting down"))
+                connection._advance()
             connection.transport.close()  # It still sends what it holds.
         ends = asyncio.get_running_loop().time() + _FLUSH_SECONDS
         while self._lane.connections and asyncio.get_running_loop().time() < ends:
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(_POLL_SECONDS)
         for connection in list(self._lane.connections):
             connection.transport.abort()
+
+
+def _upload(connection: Connection) -> Incoming | None:
+    """The inference request whose body is still arriving on it."""
+    request = None if connection._deaf else connection._parser.current
+    return request if request is not None and request.plan is not None else None

@@ -6,8 +6,10 @@ import sys
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from typer.testing import CliRunner
 
 import carpool
+from carpool.cli.main import app as cli
 from carpool.errors import StartupError
 from tests.serving import Server, serving, write
 
@@ -28,10 +30,16 @@ def test_a_script_serves_its_own_model_from_a_worker_even_with_no_main_guard(tmp
     def pid(items):
         return [os.getpid()] * len(items)
 
-    carpool.serve(pid, port=0)
+    class Parent:
+        def __call__(self, items):
+            return [os.getppid()] * len(items)
+
+    parent = Parent()
+    carpool.serve(pid, parent, port=0)
     """
     with Server([sys.executable, write(tmp_path, "script.py", script)], tmp_path) as server:
-        assert server.wait_ready().post("/pid", json=1).json() == server.children()[0].pid
+        assert server.wait_ready().post("/pid", json=1).json() in [one.pid for one in server.children()]
+        assert server.post("/parent", json=1).json() == server.process.pid
 
 
 def test_a_model_that_cannot_be_imported_runs_on_a_thread_in_a_mounted_app():
@@ -44,6 +52,30 @@ def test_a_model_that_cannot_be_imported_runs_on_a_thread_in_a_mounted_app():
     with TestClient(outer) as client:
         assert client.post("/ml/pid", json=1).json() == os.getpid()
         assert client.get("/ml/readyz").status_code == 200
+    plain = TestClient(outer)  # Each request has an event loop of its own.
+    assert plain.get("/ml/v2/models/pid").json()["name"] == "pid"
+    assert [plain.post("/ml/pid", json=1).status_code for _ in range(2)] == [200, 200]
+
+
+def test_an_app_whose_model_cannot_load_says_so():
+    app = carpool.create_app(lambda: None)
+    reply = TestClient(app).post("/any", json=1)
+    assert (reply.status_code, "could not be loaded" in reply.text) == (503, True)
+    with pytest.raises(StartupError, match="cannot name a model"), TestClient(app):
+        pass
+
+
+@pytest.mark.parametrize("command", ["serve", "sidecar", "run", "check", "bench"])
+def test_help_shows_every_flag_whole_in_80_columns(command):
+    shown = CliRunner().invoke(cli, [command, "-h"], env={"COLUMNS": "80"})
+    assert (shown.exit_code, "…" in shown.output) == (0, False), shown.output
+
+
+def test_a_switch_can_be_turned_either_way(monkeypatch):
+    given = []
+    monkeypatch.setattr("carpool.server.run.serve", lambda *targets, **options: given.append(options))
+    CliRunner().invoke(cli, ["serve", "--demo", "--no-isolate", "--no-reload", "--batch-input"])
+    assert given == [{"isolate": False, "reload": False, "batch_input": True}]
 
 
 def test_rows_that_a_model_on_a_thread_has_changed_are_run_again_as_they_came():
@@ -65,7 +97,7 @@ def test_create_app_refuses_options_that_it_would_have_to_ignore():
 
 
 def test_every_curl_line_of_the_demos_banner_works(tmp_path):
-    with serving(tmp_path, "--demo") as server:
+    with serving(tmp_path, "--demo", api_keys="YOUR_KEY") as server:
         lines = re.findall(r"curl .*", server.log)
         answers = [subprocess.check_output(f"{line} -sf --noproxy '*'", shell=True) for line in lines]
         assert answers == [b'"HELLO"', b"10.0", b"10.0"]
