@@ -50,10 +50,8 @@ class RayCluster:
         if address == "auto":
             address = os.environ.get("RAY_ADDRESS") or address
         # Given "local" or nothing, Ray would start a cluster, which opens ports and probes for a cloud.
-        if not re.fullmatch(r"auto|(ray://)?[^\s/]+:\d{1,5}", address):
-            raise StartupError(
-                f"ray cannot be {address!r}: give a running cluster's HOST:PORT, ray://HOST:PORT or auto"
-            )
+        if not re.fullmatch(r"auto|[^\s/]+:\d{1,5}", address):
+            raise StartupError(f"ray cannot be {address!r}: give a running cluster's HOST:PORT, or auto")
         if importlib.util.find_spec("ray") is None:
             raise StartupError(str(MissingExtra("--ray", "ray")))
         self._address = address

@@ -48,7 +48,7 @@ def _take_orders(control: socket.socket, orders: SimpleQueue[Order], archive: st
 
 def _connect(address: str, archive: str) -> Any:
     if address != "auto":  # Ray itself would go on trying for minutes.
-        head = urlsplit("//" + address.removeprefix("ray://"))
+        head = urlsplit("//" + address)
         socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
     import ray
 

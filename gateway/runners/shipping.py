@@ -48,7 +48,7 @@ def arrived(target: Target, cargo: Cargo | None, folder: str) -> Target:
 
 def pack(cargo: Cargo, archive: Path, secrets: Collection[str] = ()) -> None:
     """Write a zip file, without the files that `secrets` names. Limits are checked before any is read."""
-    withheld = {os.path.realpath(path) for path in (*secrets, archive.parent)}
+    withheld = {os.path.realpath(path) for path in (*secrets, str(archive.parent))}
     files, size = [], 0
     for count, path in enumerate(_entries(cargo.folder, cargo.prefix, withheld), 1):
         if path.is_file():

@@ -1,4 +1,5 @@
 import sys
+import zipfile
 
 import psutil
 import pytest
@@ -88,7 +89,7 @@ def test_an_option_that_cannot_apply_is_refused(options, ray, message):
         check_placement("m", ModelOptions(**options), ServerOptions(ray=ray))
 
 
-@pytest.mark.parametrize("address", ["local", "", "head", "auto"])
+@pytest.mark.parametrize("address", ["local", "", "head", "ray://head:10001", "auto"])
 def test_no_address_makes_ray_start_a_cluster_of_its_own(address, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     with pytest.raises(StartupError, match="a running cluster"):
@@ -99,7 +100,7 @@ def shipped(folder, target, **options):
     archive = folder.parent / "out" / "model.zip"
     archive.parent.mkdir(exist_ok=True)
     shipping.pack(shipping.cargo_of(parse_target(target, folder)), archive, **options)
-    return set(shipping.zipfile.ZipFile(archive).namelist())
+    return set(zipfile.ZipFile(archive).namelist())
 
 
 def test_neighbours_are_shipped_but_not_secrets_or_environments(tmp_path):
