@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import ipaddress
 import resource
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +23,7 @@ from ..models.registry import Registry
 from ..protocols.routes import ROUTES
 from .banner import banner
 from .service import Service
+from .tuning import settle_in
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -82,7 +81,7 @@ async def _live(
         await _first_of(starting, asked)
         if starting.done():
             starting.result()
-            _settle_in()
+            settle_in()
             url = _url(listener, server.scheme)
             _greet(service.options, announce(service, url), url, None if grpc is None else grpc.address)
             await asked
@@ -159,11 +158,3 @@ def _raise_descriptor_limit() -> None:
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _settle_in() -> None:
-    # Collections that walk everything imported so far would otherwise make up the tail latency.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
-    # The loop waits this long for the GIL after each system call while a thread decodes.
-    sys.setswitchinterval(0.0005)
