@@ -85,9 +85,9 @@ class Job(Ticket, eq=False):
             decoded.nbytes or nbytes,
             decoded.length,
             terms.priority,
+            inference=inference,
+            receiver=receiver,
         )
-        job.inference = inference
-        job.receiver = receiver
         if inference.streams and model.signature.streams:
             job.indivisible = True
             if job.rows > (limit := model.options.max_batch_size):
