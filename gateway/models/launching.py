@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from carpool.batching.ticket import Ticket
 from carpool.handlers.contract import BodyHints, Decoded
@@ -119,7 +119,11 @@ class Launch:
         pool.start_scaling()
 
     async def _open(self, needs: Needs) -> tuple[Replica, dict[str, dict[str, Any]]]:
-        replica = await self._place.start(needs)
+        server = self._settings.server
+        logging = {"CARPOOL_LOG_FORMAT": server.log_format, "CARPOOL_LOG_LEVEL": server.log_level}
+        replica = await self._place.start(
+            structs.replace(needs, environment={**needs.environment, **logging})
+        )
         return replica, await _ask_or_stop(replica, self._opening)
 
     async def _model_stopped(self, model: ServedModel) -> None:

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from itertools import count
 from typing import TYPE_CHECKING, Any, Protocol
 
-from carpool.batching.batcher import Batcher
-from carpool.batching.sequences import IDLE_SECONDS
 from carpool.batching.ticket import Cause, Failure
 
 from ..errors import StartupError
@@ -107,7 +105,7 @@ class Pool:
 
     def _shrink(self) -> None:
         """Give up one added slot: an empty one if there is any, and never one that holds a sequence."""
-        pinned = _sequence_holders(self._batcher)
+        pinned = self._batcher.sequence_holders()
         added = [slot for slot in self._keepers if slot >= self._model.options.workers]
         free = [slot for slot in added if self._latest.get(slot) not in pinned]
         if not free:
@@ -173,12 +171,6 @@ class Pool:
             else:
                 self._enlist(slot, replica, time.monotonic() - began)
                 return replica
-
-
-def _sequence_holders(batcher: Batcher) -> set[object]:
-    since = time.monotonic() - IDLE_SECONDS
-    sequences = batcher._scheduler.sequences.open.values()
-    return {one.worker for one in sequences if one.worker is not None and (one.used > since or one.waiting)}
 
 
 def _pause(setbacks: int) -> float:
