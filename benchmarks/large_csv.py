@@ -8,7 +8,8 @@ from __future__ import annotations
 import io
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from operator import itemgetter
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -29,7 +30,14 @@ class Forest:
 
     def __call__(self, rows: pd.DataFrame):
         return self.forest.predict_proba(rows.to_numpy())[:, 1]
+
+@carpool.model
+class Sum:  # Next to free, so that it shows the server's own cost.
+    def __call__(self, rows: pd.DataFrame):
+        return rows.to_numpy().sum(axis=1).round(6)
 """
+ROWS = 100_000
+CASES = [("Sum", 256, (1, 10)), ("Forest", 256, (1,)), ("Forest", 8192, (1, 10))]
 
 
 def post(url: str, body: bytes) -> tuple[float, bytes]:
@@ -39,45 +47,42 @@ def post(url: str, body: bytes) -> tuple[float, bytes]:
     return time.perf_counter() - began, answer
 
 
-def offline(model: Any, csv: bytes, batch: int) -> tuple[float, list[float]]:
+def offline(model: Any, csv: bytes, batch: int) -> tuple[float, Any]:
     began = time.perf_counter()
     frame = pd.read_csv(io.BytesIO(csv))
     answers = np.concatenate([model(frame[at : at + batch]) for at in range(0, len(frame), batch)])
-    return time.perf_counter() - began, answers.tolist()
+    return time.perf_counter() - began, answers
 
 
-def csv_of(rows: int) -> bytes:
-    values = np.random.default_rng(1).normal(size=(rows, 10)).round(6)
-    return pd.DataFrame(values).add_prefix("x").to_csv(index=False).encode()
+def served(url: str, csv: bytes, one_row: bytes, expected: Any) -> tuple[float, float]:
+    """Seconds for the large request, and for the slowest small one beside it."""
+    with ThreadPoolExecutor() as pool:
+        large, slowest = pool.submit(post, url, csv), 0.0
+        while not wait([large], timeout=0.02).done:
+            slowest = max(slowest, post(url, one_row)[0])
+    seconds, answer = large.result()
+    np.testing.assert_allclose(json.loads(answer), expected, atol=1e-9)
+    return seconds, slowest
 
 
 def main() -> None:
     namespace: dict[str, Any] = {}
     exec(MODEL, namespace)
-    model, one_row = namespace["Forest"](), csv_of(1)
-    files = {rows: csv_of(rows) for rows in (100_000, 1_000_000)}
-    whole = {rows: offline(model, csv, rows) for rows, csv in files.items()}
-    print(
-        "rows | max_batch_size | served s | offline s, same batches | offline s, one call | slowest other ms"
-    )
-    for batch in (256, 8192):
-        with (
-            serving(MODEL, f"--max-batch-size={batch}", "--timeout-ms=120000") as url,
-            ThreadPoolExecutor() as pool,
-        ):
-            url += "/forest"
-            post(url, csv_of(30_000))
-            for rows, csv in files.items():
-                large, slowest = pool.submit(post, url, csv), 0.0
-                while not large.done():
-                    slowest = max(slowest, post(url, one_row)[0])
-                    time.sleep(0.05)
-                seconds, answer = large.result()
-                assert json.loads(answer) == whole[rows][1]
-                # The time of small batches is in proportion to the rows, so it is taken on the smaller file.
-                same = offline(model, files[100_000], batch)[0] * rows / 100_000
-                figures = f"{seconds:.2f} | {same:.2f} | {whole[rows][0]:.2f} | {1000 * slowest:.0f}"
-                print(f"{rows:,} | {batch:,} | {figures}", flush=True)
+    values = np.random.default_rng(1).normal(size=(ROWS, 10)).round(6)
+    header, *lines = pd.DataFrame(values).add_prefix("x").to_csv(index=False).encode().splitlines(True)
+    print("model | max_batch_size | rows | served s | offline s, same batches | one call | slowest other ms")
+    for name, batch, sizes in CASES:
+        model = namespace[name]()
+        with serving(MODEL, f"--max-batch-size={batch}", "--timeout-ms=120000") as url:
+            url += f"/{name.lower()}"
+            post(url, header + b"".join(lines[:30_000]))
+            for size in sizes:
+                csv, runs = header + b"".join(lines) * size, range(3 if size == 1 else 1)
+                whole, expected = min((offline(model, csv, ROWS * size) for _ in runs), key=itemgetter(0))
+                same = offline(model, csv, batch)[0]
+                seconds, slowest = min(served(url, csv, header + lines[0], expected) for _ in runs)
+                figures = f"{seconds:.2f} | {same:.2f} | {whole:.2f} | {1000 * slowest:.0f}"
+                print(f"{name} | {batch:,} | {ROWS * size:,} | {figures}", flush=True)
 
 
 if __name__ == "__main__":

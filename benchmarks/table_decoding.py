@@ -1,4 +1,4 @@
-"""Times the DataFrame handler alone: one-row requests, joins, and long CSV files beside pandas.read_csv."""
+"""Times the DataFrame handler alone: one-row requests, joins, long CSV files and long JSON."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -93,9 +94,20 @@ def long_files(rows: int) -> None:
             )
 
 
+def long_json(rows: int) -> None:
+    body = pd.DataFrame(RANDOM.normal(size=(rows, 10))).add_prefix("x").to_json(orient="records").encode()
+    work = partial(handler(None, "application/json")[0], body)
+    print(
+        f"{rows} JSON records of 10 floats: {best(work, repeat=3) * 1e3:.0f} ms,",
+        f"longest stall {longest_stall(work) * 1e3:.0f} ms,",
+        f"against {longest_stall(partial(msgspec.json.decode, body)) * 1e3:.0f} ms for a parse in one call",
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000, help="rows in each CSV file")
     arguments = parser.parse_args()
     one_row_requests()
     long_files(arguments.rows)
+    long_json(arguments.rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import abc
+from types import ModuleType
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import numpy as np
@@ -56,5 +57,7 @@ def packages_named(annotation: Any) -> set[str]:
     bare, markers = unwrap(annotation)
     classes = [*getattr(bare, "__mro__", ()), *(m if isinstance(m, type) else type(m) for m in markers)]
     modules = {found.__module__ for found in (*classes, get_origin(bare)) if isinstance(found, type)}
+    if isinstance(bare, ModuleType):  # `list[Image]`, after `from PIL import Image`.
+        modules.add(bare.__name__)
     item = item_annotation(bare)
     return modules if item in (None, Any) else modules | packages_named(item)

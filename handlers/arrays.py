@@ -21,7 +21,6 @@ from .plain import to_array
 
 _MAX_PACKED_BYTES = 32 << 10
 _MAX_SAMPLE_ELEMENTS = 1 << 20
-_TABLES = (media_types.ARROW_STREAM, media_types.ARROW_FILE, media_types.PARQUET)
 _NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLqQefd"}  # `dtype.name` is slow.
 
 
@@ -34,7 +33,7 @@ class ArrayDecoder(Decoder):
         media_type, parameters = media_types.parse_content_type(hints.content_type)
         if media_type in (media_types.NPY, media_types.NPZ):
             return self._read_numpy_file
-        if media_type in (media_types.CSV, media_types.TSV, *_TABLES):
+        if media_type in (*media_types.DELIMITED, *media_types.COLUMNAR):
             return lambda body: self._read_table(body, hints)
         if media_type == media_types.TEXT:
             if self._spec.dtype == "str" and not self._spec.shape:

@@ -194,8 +194,7 @@ def rejoin(parts: Sequence[Piece], single: bool, form: ReplyForm) -> Any:
     Raises NotAcceptable, MissingExtra or BadResult where `split` would have returned them.
     """
     try:
-        results, labels = merge(parts)
-        return render(results, slice(0, None), single, form, labels)
+        return merge(parts, single, form)
     except Exception as error:
         failure = _encoding_failure(error)
     raise failure

@@ -36,6 +36,9 @@ class InputLimits(Struct, frozen=True):
     max_inflated_bytes: int = 512 << 20
 
 
+NO_LIMITS = InputLimits(max_tensor_elements=1 << 62)  # For values that are in memory already.
+
+
 class BodyHints(Struct, frozen=True):
     """What a request's headers and its model's options say about the body."""
 

@@ -44,7 +44,7 @@ def _describe(name: str, annotation: Any) -> InputSpec:
     elif is_array(bare):
         schema = array_schema(annotation)
         spec = InputSpec(name, "array", schema.dtype, schema.shape)
-    elif any(isinstance(marker, Tensor) for marker in markers):
+    elif any(isinstance(marker, Tensor) for marker in (*markers, *unwrap(item)[1])):
         raise TypeError(f"parameter {name!r}: Tensor describes an np.ndarray, not {_spell(bare)}")
     elif item is not None:
         try:

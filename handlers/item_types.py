@@ -7,6 +7,10 @@ from typing import Any
 
 import msgspec
 
+from .annotations import array_schema, is_array
+from .contract import NO_LIMITS
+from .tensors import from_lists
+
 _MAX_EXAMPLE_DEPTH = 8
 _EXAMPLE_TEXTS = {
     "date-time": "2024-01-31T12:00:00Z",
@@ -33,13 +37,17 @@ def json_schema(item: Any) -> dict[str, Any] | None:
 
 
 def _custom_schema(custom: type) -> dict[str, Any]:
+    if is_array(custom):
+        return {"type": "array", "items": {}}
     if not hasattr(custom, "model_validate"):
         raise TypeError(f"{getattr(custom, '__name__', custom)} is not a type that JSON can be decoded as")
     return {"title": custom.__name__}
 
 
 def convert_custom(custom: Any, value: Any) -> Any:
-    """Lets pydantic check its own models."""
+    """Builds arrays, and lets pydantic check its own models."""
+    if is_array(custom):
+        return from_lists(value, array_schema(custom).dtype, "the array", NO_LIMITS)
     try:
         return custom.model_validate(value)
     except ValueError as error:

@@ -71,7 +71,19 @@ class ItemDecoder(Decoder):
             raise UnsupportedMedia(f"{error}, JSON Lines, MessagePack or text/plain") from None
         if hints.many or media_type == media_types.JSON_LINES:
             return lambda body: self._many(parse(body))
-        return lambda body: _one(parse(body))
+        if self.item_type.allows("object"):
+            return lambda body: _one(parse(body))
+
+        def read(body: bytes) -> Decoded:
+            item = parse(body)
+            return self._by_name(item) if type(item) is dict else _one(item)
+
+        return read
+
+    def _by_name(self, value: dict[str, Any]) -> Decoded:
+        """The batch under its parameter's name, as BentoML's clients send it."""
+        items = value.get(self._name) if len(value) == 1 else None
+        return self._many(items) if type(items) is list else _one(value)
 
     def from_value(self, value: Any, hints: BodyHints) -> Decoded:
         return self._many(value) if hints.many else _one(value)

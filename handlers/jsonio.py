@@ -6,6 +6,7 @@ import base64
 import codecs
 import json
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -22,7 +23,11 @@ _decode = msgspec.json.Decoder().decode
 encode = msgspec.json.Encoder(enc_hook=simplify).encode
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_SCAN_BYTES = 1 << 20
+_SCAN_BYTES = _STEP_BYTES = 1 << 20
+_skim_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_skim_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_LIST_OF_ROWS = re.compile(rb"\s*\[\s*[\[{]")
+_ROWS_IN_OBJECT = re.compile(rb"(?s)\s*\{.{0,4096}?\[\s*[\[{]")
 _SLIPS = {
     ("//", "/*", "#"): "JSON has no comments",
     ("```",): "remove the Markdown fence",
@@ -37,9 +42,23 @@ def loads(body: bytes, limits: InputLimits) -> Any:
         body = _as_utf8(body)
         check_depth(body, limits)
     try:
-        return _decode(body)
+        return _decode(body) if len(body) <= 4 * _STEP_BYTES else _decode_in_steps(body)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return _loads_leniently(_as_utf8(body), limits)
+
+
+def _decode_in_steps(text: Any, outermost: bool = True) -> Any:
+    """A parser holds the GIL. Finding where rows end is quick, and they can then be built a few at a time."""
+    if len(text) > _STEP_BYTES and _LIST_OF_ROWS.match(text):
+        rows = _skim_list(text)
+        step = max(1, len(rows) * _STEP_BYTES // len(text))
+        values = []
+        for start in range(0, len(rows), step):
+            values += _decode(b"[%s]" % b",".join(rows[start : start + step]))
+        return values
+    if outermost and _ROWS_IN_OBJECT.match(text):
+        return {key: _decode_in_steps(part, False) for key, part in _skim_object(text).items()}
+    return _decode(text)
 
 
 def check_depth(body: bytes, limits: InputLimits) -> None:

@@ -20,6 +20,9 @@ FORM = "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data"
 OCTET_STREAM = "application/octet-stream"
 
+DELIMITED = (CSV, TSV)
+COLUMNAR = (ARROW_STREAM, ARROW_FILE, PARQUET)
+
 # What clients send when their user named no type.
 UNLABELLED = frozenset({"", FORM, OCTET_STREAM})
 
@@ -37,9 +40,24 @@ _ALIASES = {
     "application/npz": NPZ,
     "application/csv": CSV,
     "text/x-csv": CSV,
+    "text/comma-separated-values": CSV,
+    "application/vnd.ms-excel": CSV,  # What browsers on Windows call a .csv file.
     "text/tsv": TSV,
     "application/parquet": PARQUET,
     "application/x-parquet": PARQUET,
+}
+_BY_SUFFIX = {
+    "csv": CSV,
+    "tsv": TSV,
+    "json": JSON,
+    "jsonl": JSON_LINES,
+    "ndjson": JSON_LINES,
+    "msgpack": MSGPACK,
+    "npy": NPY,
+    "npz": NPZ,
+    "parquet": PARQUET,
+    "arrow": ARROW_FILE,
+    "feather": ARROW_FILE,
 }
 _PARAMETER = re.compile(r';\s*([^\s=;]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))')
 
@@ -53,6 +71,11 @@ def parse_content_type(header: str) -> tuple[str, dict[str, str]]:
         for key, quoted, bare in _PARAMETER.findall(separator + rest)
     }
     return _ALIASES.get(name, name), parameters
+
+
+def of_file(name: str | None) -> str:
+    """The type that a file name's ending stands for, or "" if none."""
+    return _BY_SUFFIX.get((name or "").rpartition(".")[2].lower(), "")
 
 
 def negotiate(accept: str, offered: Sequence[str]) -> str | None:

@@ -14,17 +14,6 @@ from .items import ItemDecoder, check_equal_rows
 from .tensors import object_array, show
 
 _MEDIA_KINDS = ("image", "audio", "bytes")
-_TYPES_BY_SUFFIX = {
-    "csv": media_types.CSV,
-    "tsv": media_types.TSV,
-    "json": media_types.JSON,
-    "jsonl": media_types.JSON_LINES,
-    "msgpack": media_types.MSGPACK,
-    "npy": media_types.NPY,
-    "npz": media_types.NPZ,
-    "parquet": media_types.PARQUET,
-    "arrow": media_types.ARROW_FILE,
-}
 
 
 class NamedInputs(Decoder):
@@ -173,7 +162,7 @@ def _read_part(spec: InputSpec, decoder: Decoder, part: multipart.Part, hints: B
         raise UnsupportedMedia("a form cannot hold another form")
     if spec.kind in _MEDIA_KINDS or media_type not in media_types.UNLABELLED:
         return read(part.content_type)
-    if by_suffix := _TYPES_BY_SUFFIX.get((part.filename or "").rpartition(".")[2].lower()):
+    if by_suffix := media_types.of_file(part.filename):
         return read(by_suffix)
     if spec.dtype == "str" or (isinstance(decoder, ItemDecoder) and decoder.item_type.is_text):
         return read(media_types.TEXT)

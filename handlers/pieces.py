@@ -11,8 +11,9 @@ from msgspec import Struct
 from .errors import BadResult
 from .forms import ReplyForm
 from .items import concat_list
+from .media_types import JSON
 from .plain import is_pandas, plain, to_array
-from .replies import media_as_bytes
+from .replies import ANY_FORMAT, media_as_bytes, render, reply_format
 from .results import JSON_SCALARS, Column, Results, as_list
 
 _CELL_MODULES = ("datetime", "decimal", "uuid", "pandas")  # Whose values tables write in ways of their own.
@@ -21,18 +22,29 @@ _CELL_MODULES = ("datetime", "decimal", "uuid", "pandas")  # Whose values tables
 class Piece(Struct):
     """Holds no object of the user's classes, and shares no memory with the model."""
 
-    result: Any  # As from `match_rows`.
+    result: Any  # As from `match_rows`, or the rows' JSON with no brackets around it.
+    outline: Any  # Equal for pieces that fit together.
     labels: list[Any] | None
 
 
+def _is_json_list(form: ReplyForm) -> bool:
+    """Such a reply is its pieces' text, joined: the front process then has next to nothing to do."""
+    if form.layout == "native":
+        return form.orient == "records" and reply_format(form.accept) in (ANY_FORMAT, JSON)
+    return form.layout == "rows"
+
+
 def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[Any] | None) -> Piece:
-    if results.is_table:
+    result: Any
+    if _is_json_list(form):
+        result = render(results, rows, False, form, None)[1:-1]
+    elif results.is_table:
         table = results.result
         result = _portable_table(table if rows == slice(0, len(table)) else table.iloc[rows])
     else:
         columns = {name: _portable(column[rows], form) for name, column in results.columns.items()}
         result = columns if results.is_named else next(iter(columns.values()))
-    return Piece(result, None if labels is None else list(labels))
+    return Piece(result, _outline(results), None if labels is None else list(labels))
 
 
 def _portable(column: Column, form: ReplyForm) -> Column:
@@ -90,24 +102,28 @@ def _portable_table(table: Any) -> Any:
     return pd.DataFrame(columns, index=range(len(table))).set_axis(list(map(label, names)), axis=1)
 
 
-def merge(pieces: Sequence[Piece]) -> tuple[Results, list[Any] | None]:
+def merge(pieces: Sequence[Piece], single: bool, form: ReplyForm) -> Any:
+    if any(piece.outline != pieces[0].outline for piece in pieces):
+        raise BadResult("the model returned different outputs for different pieces of one request")
+    if _is_json_list(form):
+        text = b",".join([piece.result for piece in pieces])
+        return text if single and form.layout == "native" else b"[%s]" % text
     parts = [Results(piece.result) for piece in pieces]
     labels = None
     if all(piece.labels is not None for piece in pieces):
         labels = concat_list(piece.labels or () for piece in pieces)
     first = parts[0]
-    outline = _outline(first)
-    if any(_outline(part) != outline for part in parts):
-        raise BadResult("the model returned different outputs for different pieces of one request")
     if first.is_table:
-        return Results(_merge_tables([part.result for part in parts])), labels
-    columns = {name: _merge_columns([part.columns[name] for part in parts]) for name in first.columns}
-    return Results(columns if first.is_named else next(iter(columns.values()))), labels
+        whole = _merge_tables([part.result for part in parts])
+    else:
+        columns = {name: _merge_columns([part.columns[name] for part in parts]) for name in first.columns}
+        whole = columns if first.is_named else next(iter(columns.values()))
+    return render(Results(whole), slice(0, None), single, form, labels)
 
 
 def _outline(part: Results) -> tuple[bool, bool, Any]:
     if part.is_table:
-        return True, part.is_named, part.result.columns.tolist() if part.is_named else None
+        return True, part.is_named, list(map(str, part.result.columns.tolist())) if part.is_named else None
     return False, part.is_named, set(part.columns)
 
 

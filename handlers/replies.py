@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import jsonio, media_types, npy
-from .contract import InputLimits
+from .contract import NO_LIMITS
 from .errors import BadInput, NotAcceptable
 from .forms import Encoded, ReplyForm
 from .plain import is_media, plain, to_array
@@ -35,7 +35,6 @@ _FORMATS = (
     media_types.PARQUET,
     media_types.OCTET_STREAM,
 )
-_NO_LIMITS = InputLimits(max_tensor_elements=1 << 62)
 
 
 @lru_cache(maxsize=256)
@@ -127,7 +126,7 @@ def _regular_array(column: Column) -> NDArray[Any] | None:
             return np.stack(arrays)
     values = plain([media_as_bytes(entry) for entry in column])
     try:
-        return from_lists(values, None, SOLE_OUTPUT, _NO_LIMITS)
+        return from_lists(values, None, SOLE_OUTPUT, NO_LIMITS)
     except BadInput:
         return None
 

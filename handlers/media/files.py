@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import jsonio, media_types, multipart
+from .. import jsonio, media_types, multipart, npy
 from ..contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Reader
 from ..errors import BadInput, TooLarge, UnsupportedMedia
 
@@ -117,6 +117,8 @@ class FileDecoder(Decoder):
         def read(body: bytes) -> Decoded:
             if is_form and not self.is_bare(body):
                 return self._read_form(body, hints.content_type)
+            if body.startswith(npy.MAGIC) and not self.recognises(body):
+                return self.from_value(npy.read(body, self.limits), hints)
             if not self.recognises(body) and _JSON_START.match(body):
                 return self.from_value(jsonio.loads(body, self.limits), hints)
             return self.decode([body], single=True)

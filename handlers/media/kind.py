@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any
 
-import numpy as np
-
+from ..annotations import array_schema, is_array, item_annotation, unwrap
 from ..contract import Decoder, InputLimits, InputSpec, Joiner
 from .schema import Audio, Pixels, SampleRate
 
@@ -63,14 +61,17 @@ def _image_spec(name: str, holder: Any, item: Any, pixels: Pixels) -> InputSpec:
         batch = "images"
         if pixels.scale is not None or pixels.layout != "HWC" or pixels.mode == "BGR":
             raise TypeError(f"{name}: scale, layout and mode 'BGR' are for arrays, not for PIL images")
-    elif _is_array(item):
+    elif is_array(item):
         batch = "arrays"
-    elif _is_array(holder):
+    elif is_array(holder):
         batch = "array"
     else:
         raise TypeError(
             f"{name}: carpool.Pixels goes on np.ndarray, list[np.ndarray] or list[PIL.Image.Image]"
         )
+    given = "uint8" if pixels.scale is None else "float32"
+    if pixels.transform is None and array_schema(item or holder).dtype not in (None, given):
+        raise TypeError(f"{name}: carpool.Pixels gives uint8, or float32 if it has a scale, such as scale=1")
     options = {
         "batch": batch,
         "size": pixels.size,
@@ -84,27 +85,13 @@ def _image_spec(name: str, holder: Any, item: Any, pixels: Pixels) -> InputSpec:
 
 def _take_apart(annotation: Any) -> tuple[Any, Any, list[Any]]:
     """The bare type, its item type if it is a list, and what `Annotated` adds to either."""
-    holder, marks = _unwrap(annotation)
-    if get_origin(holder) not in (list, Sequence) or not get_args(holder):
-        return holder, None, marks
-    item, item_marks = _unwrap(get_args(holder)[0])
-    return holder, item, marks + item_marks
-
-
-def _unwrap(annotation: Any) -> tuple[Any, list[Any]]:
-    annotation = getattr(annotation, "__value__", annotation)  # A `type` statement's alias.
-    if get_origin(annotation) is Annotated:
-        bare, *marks = get_args(annotation)
-        return bare, marks
-    return annotation, []
+    holder, marks = unwrap(annotation)
+    item, item_marks = unwrap(item_annotation(holder))
+    return holder, item, [*marks, *item_marks]
 
 
 def _mark(marks: list[Any], wanted: type) -> Any:
     return next((mark for mark in marks if isinstance(mark, wanted)), None)
-
-
-def _is_array(annotation: Any) -> bool:
-    return (get_origin(annotation) or annotation) is np.ndarray
 
 
 def _is_image(annotation: Any) -> bool:

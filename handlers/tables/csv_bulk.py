@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from ..contract import InputLimits
+from ..tensors import EXACT_IN_FLOAT
 from .csv_header import Header
 from .csv_text import NO_SEPARATOR, PADDING
 from .layout import check_size, steps
 from .numbers import decimal_marks, plain_numbers
-from .values import EXACT_IN_FLOAT
 
 _BLOCK = 1 << 16  # Bytes checked at a time: they stay in the cache.
 _CHUNK_CELLS = 1 << 18

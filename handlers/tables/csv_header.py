@@ -14,6 +14,7 @@ from .names import loose, places
 from .numbers import NumberStyle, decimal_marks, is_missing, is_number
 
 HEAD_RECORDS = 100
+TRUTHS = {"true": True, "false": False}
 _SEPARATORS = ("\t", ";", ",", "|")  # In a tie the first wins: cells hold commas more often than tabs.
 _SEP_LINE = re.compile(r'"?sep=([^\w\r\n"])"?[,;\t]*(?:\r\n|\n|\r)', re.IGNORECASE)
 _MARKS = {"point": ".", "comma": ","}
@@ -31,7 +32,10 @@ class Header(NamedTuple):
     style: NumberStyle = NumberStyle()
 
 
-def find_header(head: str, parameters: Mapping[str, str], declared: Declared | None) -> Header:
+def find_header(
+    head: str, parameters: Mapping[str, str], declared: Declared | None, matrix: bool = False
+) -> Header:
+    """A `matrix` holds only numbers, and so needs no header."""
     stated, decimal = parameters.get("header", "").lower(), parameters.get("decimal", "").lower()
     if stated not in ("", "present", "absent") or decimal not in ("", *_MARKS):
         raise BadInput("in a CSV Content-Type, header is present or absent, and decimal is point or comma")
@@ -54,8 +58,12 @@ def find_header(head: str, parameters: Mapping[str, str], declared: Declared | N
     if found is None:
         separator = max(readings, key=lambda separator: _regularity(readings[separator]))
         rows = readings[separator]
+        if matrix and not stated and _starts_with_values(rows):
+            stated = "absent"
         if stated == "absent" or (not stated and declared is not None and _is_data(rows[0][1], declared)):
             sample = [cells for _, cells, _ in rows]
+            if decimal == "comma" and separator == "," and '"' not in head and max(map(len, sample)) == 2:
+                separator, sample = NO_SEPARATOR, [[",".join(cells)] for cells in sample]
             return Header(separator, None, position, line, sample, _style(separator, sample, decimal))
         found = separator, _first_header(rows)
         if declared is not None:
@@ -115,18 +123,45 @@ def _is_data(cells: list[str], declared: Declared) -> bool:
     return any(numeric) and all(is_number(cell) or not cell for cell in numeric)
 
 
+def _starts_with_values(rows: list[_Record]) -> bool:
+    line, cells, _ = rows[0]
+    if len(rows) > 1 and _counts_from_zero(cells):
+        raise BadInput(
+            f"line {line} counts from 0, so it may be a header or a row; "
+            "add ;header=present or ;header=absent to the Content-Type"
+        )
+    if _first_header(rows):
+        return False
+    return any(map(is_number, cells)) or all(is_missing(cell) or cell.lower() in TRUTHS for cell in cells)
+
+
+def _numbers_are_names(numbers: list[str]) -> bool:
+    """Whether these may head columns, as years and running numbers do."""
+    if not all(number.isdecimal() for number in numbers):
+        return False
+    values = list(map(int, numbers))
+    is_run = values == list(range(values[0], values[0] + len(values))) and (len(values) > 1 or values == [0])
+    return is_run or all(1800 <= value <= 2200 for value in values)
+
+
 def _counts_from_zero(cells: list[str]) -> bool:
     """The header that pandas writes for columns with no names."""
     names = cells if cells[0] else cells[1:]
     return names == [str(number) for number in range(len(names))]
 
 
-def _regularity(rows: list[_Record]) -> tuple[bool, bool, int, int]:
+def _regularity(rows: list[_Record]) -> tuple[bool, bool, int, bool, int]:
     """Orders separators: best is one that cuts a header and all rows below it into equally many cells."""
     place = _first_header(rows)
     width = len(rows[place][1])
     regular = all(len(cells) == width for _, cells, _ in rows[place:])
-    return width > 1, regular and len(rows) > place + 1, -rows[place][0], width
+    return (
+        width > 1,
+        regular and len(rows) > place + 1,
+        -rows[place][0],
+        all(map(is_number, rows[-1][1][:8])),
+        width,
+    )
 
 
 def _first_header(rows: list[_Record]) -> int:
@@ -171,7 +206,7 @@ def _check_is_header(rows: list[_Record], place: int) -> None:
     if (
         numbers
         and not _counts_from_zero(names)
-        and (len(numbers) == len(names) or not all(map(str.isdigit, numbers)))
+        and (len(numbers) == len(names) or not _numbers_are_names(numbers))
     ):
         raise BadInput(
             f"line {line} holds numbers ({listed(numbers)}) where the column names should be; add a header, "

@@ -6,11 +6,11 @@ import math
 import re
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..contract import Decoded, InputLimits
+from ..contract import InputLimits
 from ..errors import BadInput, TooLarge
 from .csv_bulk import read_bulk
 from .csv_header import Header, find_header
@@ -20,6 +20,8 @@ from .names import places
 from .numbers import NumberStyle, read_numbers
 from .orients import Table
 from .values import Text
+
+T = TypeVar("T")
 
 BULK_BYTES = 256 << 10  # Longer files are worth importing pandas for.
 _HEAD_BYTES = 64 << 10
@@ -32,15 +34,16 @@ def read_csv(
     parameters: Mapping[str, str],
     declared: Declared | None,
     limits: InputLimits,
-    finish: Callable[[Table], Decoded],
-) -> Decoded:
+    finish: Callable[[Table], T],
+    matrix: bool = False,
+) -> T:
     body = as_utf8(body, parameters.get("charset"))
     if body.endswith(b"\x1a"):  # The end-of-file mark of DOS.
         body = body[:-1]
     if (fence := _FENCE.match(body)) and body.rstrip().endswith(b"```"):
         body = body.rstrip()[fence.end() : -3]
     head = _head(body)
-    header = find_header(head, parameters, declared)
+    header = find_header(head, parameters, declared, matrix)
     width = len(header.names or header.sample[0])
     kept = list(range(width))
     types: Sequence[str | None] = [None] * width
@@ -49,6 +52,8 @@ def read_csv(
             kept = places([name for name, _ in declared], header.names)
         types = [name for _, name in declared] if len(kept) == len(declared) else types
     start = len(head[: header.position].encode())
+    if matrix:
+        _refuse_empty_rows(body, start, header, width)
     if len(body) > BULK_BYTES:
         columns = read_bulk(body, start, header, dict(zip(kept, types, strict=True)), limits)
         if columns is not None:
@@ -60,6 +65,16 @@ def read_csv(
                 pass  # Read it again, for a message that names the line.
     cells, lines = _read_cells(body[start:].decode(), header, width, limits)
     return finish(_table(cells, kept, header, lines))
+
+
+def _refuse_empty_rows(body: bytes, start: int, header: Header, width: int) -> None:
+    """Where rows have no label, a skipped row of missing values would shift every later result unseen."""
+    separator = re.escape(header.separator.encode())
+    empty = re.compile(rb"\n *\r?\n" if width == 1 else rb"\n(?: *%s)+ *\r?(?:\n|\Z)" % separator)
+    if found := empty.search(body, max(start - 1, 0), len(body.rstrip()) if width == 1 else len(body)):
+        line = body.count(b"\n", 0, found.start()) + 2
+        state = "is blank" if width == 1 else "has only separators"
+        raise BadInput(f"line {line} {state}; remove it, or write nan for a missing value")
 
 
 def _head(body: bytes) -> str:
@@ -115,12 +130,9 @@ def _ragged(number: int, line: int, row: list[str], header: Header, width: int) 
 def _table(columns: list[Any], kept: list[int], header: Header, lines: Sequence[int] | None) -> Table:
     """`columns` are all of the file's: lists of cells, or arrays where pandas has read numbers."""
     rows = len(columns[0])
+    where = Table(None, columns, rows, lines=lines).place
     if not rows:
         raise BadInput("the CSV has a header but no rows (curl keeps line ends only with --data-binary)")
-
-    def where(row: int) -> str:
-        return f"row {row + 1} (line {lines[row]})" if lines else f"row {row + 1}"
-
     if _ends_with_totals(columns, header.style):
         raise BadInput(f"{where(rows - 1)} holds the totals of the rows above it; remove that row")
     names, index = header.names, None

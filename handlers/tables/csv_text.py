@@ -30,6 +30,10 @@ def as_utf8(body: bytes, charset: str | None) -> bytes:
     """The file in UTF-8, with no byte order mark."""
     if body.startswith(_WORKBOOKS):
         raise UnsupportedMedia("the body is an Excel workbook or a zip archive; save the sheet as CSV")
+    if body.startswith(b"\x1f\x8b"):
+        raise UnsupportedMedia("the file is compressed; send it as the body, with Content-Encoding: gzip")
+    if body.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        raise UnsupportedMedia("the body is a pickle, which is never read; send CSV, JSON or Parquet")
     if body.startswith(codecs.BOM_UTF8):
         body, charset = body[3:], "utf-8"
     elif body.startswith(_MARKS):

@@ -20,14 +20,10 @@ from .csv_reading import read_csv
 from .layout import BadCell, Rows, check_size, cut, layout_from, listed, pack, shown
 from .names import check_names, places
 from .one_row import RowPacker
-from .orients import Shaper, Table, by_position, checked_index, from_pandas
+from .orients import Shaper, Table, by_position, checked_index, from_pandas, has_table_schema
 from .schema import CATEGORY, categories_of
 from .values import to_column
 
-_CSV_TYPES = (media_types.CSV, media_types.TSV, "application/vnd.ms-excel", "text/comma-separated-values")
-_ARROW_TYPES = (media_types.ARROW_STREAM, media_types.ARROW_FILE, media_types.PARQUET)
-_FILE_TYPES = {"csv": media_types.CSV, "tsv": media_types.TSV}
-_FILE_TYPES |= dict.fromkeys(("jsonl", "ndjson"), media_types.JSON_LINES) | {"json": media_types.JSON}
 _STARTS_AS_JSON = re.compile(rb"[\xef\xbb\xbf\xff\xfe\0\s]*(?:[\[{]|\Z)")
 _SAMPLES = {"str": "text", "bytes": "text", "date": "2024-01-31", "decimal": "1.50", CATEGORY: "a"}
 
@@ -39,15 +35,15 @@ class FrameDecoder(Decoder):
         self._limits = limits
         self._declared = spec.columns
         self._names = None if spec.columns is None else [name for name, _ in spec.columns]
-        self._shaper = Shaper(self._names, limits)
+        self._shaper = Shaper(spec.name, self._names, limits)
         self._rows = RowPacker(spec.columns, limits)
         self._has_decimals = any(name == "decimal" for _, name in spec.columns or ())
 
     def reader(self, hints: BodyHints) -> Reader:
         media_type, parameters = media_types.parse_content_type(hints.content_type)
-        if media_type in _CSV_TYPES:
+        if media_type in media_types.DELIMITED:
             return partial(self._read_csv, parameters=parameters)
-        if media_type in _ARROW_TYPES:
+        if media_type in media_types.COLUMNAR:
             return self._read_arrow
         if media_type in (media_types.NPY, media_types.NPZ):
             return self._read_numpy
@@ -153,7 +149,7 @@ class FrameDecoder(Decoder):
         return self._finish(self._shaper.from_array(npy.read(body, self._limits)))
 
     def _read_unlabelled(self, body: bytes, read_json: Reader, parameters: Mapping[str, str]) -> Decoded:
-        if body.startswith(npy.MAGIC):
+        if body.startswith(npy.MAGIC) or (body.startswith(npy.ZIP_MAGIC) and b".npy" in body[:512]):
             return self._read_numpy(body)
         if arrow.is_arrow(body):
             return self._read_arrow(body)
@@ -176,10 +172,9 @@ class FrameDecoder(Decoder):
         media_type, _ = media_types.parse_content_type(part.content_type)
         if media_type.startswith("multipart/"):
             raise UnsupportedMedia("the uploaded file is itself a multipart body")
-        suffix = (part.filename or "").rpartition(".")[2].lower()
         content_type = part.content_type
         if media_type in media_types.UNLABELLED or media_type == media_types.TEXT:
-            content_type = ";".join([_FILE_TYPES.get(suffix, ""), *content_type.split(";")[1:]])
+            content_type = ";".join([media_types.of_file(part.filename), *content_type.split(";")[1:]])
         return self.reader(BodyHints(content_type, orient=hints.orient))(part.data)
 
     def _select(self, table: Table) -> tuple[list[Any], list[Any]]:
@@ -201,8 +196,7 @@ class FrameDecoder(Decoder):
             try:
                 columns.append(to_column(source, self._declared[place][1] if self._declared else None))
             except BadCell as error:
-                line = f" (line {table.lines[error.row]})" if table.lines else ""
-                raise BadInput(f"row {error.row + 1}{line}, column {shown(names[place])}: {error}") from None
+                raise BadInput(f"{table.place(error.row)}, column {shown(names[place])}: {error}") from None
         return pack(names, columns, table.labels, table.single)
 
 
@@ -238,6 +232,8 @@ class SeriesDecoder(FrameDecoder):
         return reader
 
     def _shape_json(self, value: Any, orient: Orient | None) -> Table:
+        if orient != "index" and self._is_frame(value):
+            return self._shaper.from_value(value, orient)
         if isinstance(value, list):
             return Table(None, [value], len(value))
         if not isinstance(value, dict):
@@ -248,6 +244,19 @@ class SeriesDecoder(FrameDecoder):
         if orient == "split":
             raise BadInput('the orient is \'split\', so the body must be an object with "data" and "index"')
         return Table(None, [list(value.values())], len(value), list(value))
+
+    def _is_frame(self, value: Any) -> bool:
+        """Whether this is the JSON of a table with one column, and not of a Series."""
+        if self._declared is not None and self._declared[0][1] == "object":
+            return False
+        if isinstance(value, list):
+            return all(type(row) is dict and len(row) == 1 and row.keys() == value[0].keys() for row in value)
+        if not isinstance(value, dict):
+            return False
+        if len(value) == 1:
+            ((name, column),) = value.items()
+            return isinstance(column, list | dict) and name != "data" and not str(name).isdigit()
+        return has_table_schema(value) or {"columns", "data"} <= value.keys()
 
     def _select(self, table: Table) -> tuple[list[Any], list[Any]]:
         if len(table.columns) == 1:

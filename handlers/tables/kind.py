@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import typing
-from typing import Annotated, Any
+from typing import Any
 
+from ..annotations import unwrap
 from ..contract import Decoder, InputLimits, InputSpec, Joiner
 from .decoding import FrameDecoder, SeriesDecoder
 from .schema import Columns, type_name
@@ -14,9 +15,7 @@ from .schema import Columns, type_name
 def describe(name: str, annotation: Any) -> InputSpec | None:
     """The spec of a parameter annotated as a DataFrame or a Series; None for any other."""
     pandas = sys.modules.get("pandas")  # Whoever names its classes has imported it.
-    base, *extras = (
-        typing.get_args(annotation) if typing.get_origin(annotation) is Annotated else [annotation]
-    )
+    base, extras = unwrap(annotation)
     schemas = [extra for extra in extras if isinstance(extra, Columns)]
     origin = typing.get_origin(base) or base
     if pandas is None or not (origin is pandas.DataFrame or origin is pandas.Series):

@@ -30,7 +30,7 @@ PACKED = {"float64": "d", "float32": "f", "float16": "e", "bool": "?"} | {
 Name = str | int
 Declared = tuple[tuple[str, str | None], ...]
 # The layout's key, the packed cells, the other cells, and the caller's index.
-Rows = tuple[str, bytes, Sequence[Any], Sequence[Any] | None]
+Rows = tuple[str, bytes | bytearray, Sequence[Any], Sequence[Any] | None]
 
 
 class Column(NamedTuple):
@@ -120,7 +120,7 @@ def pack(
     layout = layout_of(names, [column.type for column in columns])
     numbers = [(str(place), values) for place, (name, values) in enumerate(columns) if packed_dtype(name)]
     others = [values for name, values in columns if not packed_dtype(name)]
-    pieces = []
+    packed = bytearray()  # Grown in steps: one join at the end would double the memory and hold the GIL.
     objects: list[Any] = []
     step = max(256, 2 * STEP // len(columns))  # Small enough for the records to stay in the cache.
     for start in range(0, count, step):
@@ -128,12 +128,11 @@ def pack(
         records = np.empty(size, layout.record)
         for field, values in numbers:
             records[field] = values[start : start + step]
-        pieces.append(records)
+        packed += records.tobytes()
         cells: list[Any] = [None] * (size * len(others))
         for place, values in enumerate(others):
             cells[place :: len(others)] = values[start : start + step]
         objects += cells
-    packed = b"".join([piece.view(np.uint8).data for piece in pieces]) if numbers else b""
     nbytes = len(packed) + 64 * len(objects)
     return Decoded((layout.key, packed, objects, index), count, layout.key, single, 0, nbytes)
 

@@ -16,7 +16,8 @@ from .names import loose, places
 from .times import Instants
 from .zones import known_zone
 
-_SPLIT_KEYS = frozenset({"columns", "index", "data"})
+_SPLIT_KEYS = frozenset({"columns", "index", "data", "index_names", "column_names"})  # With pandas' "tight".
+_ENVELOPES = frozenset({"instances", "inputs", "data", "dataframe_records", "dataframe_split"})
 _SHAPES = {
     "records": "a list of objects",
     "values": "a list of lists",
@@ -36,17 +37,30 @@ class Table(NamedTuple):
     single: bool = False
     lines: Sequence[int] | None = None  # Where each row starts in a text file.
 
+    def place(self, row: int) -> str:
+        return f"row {row + 1} (line {self.lines[row]})" if self.lines else f"row {row + 1}"
+
 
 class Shaper:
-    def __init__(self, declared: Sequence[str] | None, limits: InputLimits) -> None:
+    def __init__(self, name: str, declared: Sequence[str] | None, limits: InputLimits) -> None:
+        # Keys under which clients of other servers put a whole table.
+        self._envelopes = {key for key in (name, *_ENVELOPES) if loose(key) not in map(loose, declared or ())}
         self._declared = declared
         self._limits = limits
 
     def from_value(self, value: Any, orient: Orient | None) -> Table:
         if isinstance(value, list):
             return self._from_list(value, orient)
+        if isinstance(value, str) and value.startswith(("{", "[")):
+            raise BadInput(
+                "the body is JSON inside a JSON string; send to_json()'s text as it is, as the body"
+            )
         if not isinstance(value, dict):
             raise BadInput(f"expected a table, as an object or a list of objects, not {shown(value)}")
+        if orient is None and has_table_schema(value):
+            return self._from_table_schema(value)
+        if orient != "columns" and self._is_envelope(value):
+            return self.from_value(next(iter(value.values())), orient)
         nested = [isinstance(cell, list | dict | np.ndarray) for cell in value.values()]
         if not any(nested) or orient == "records" or (orient is None and not all(nested)):
             if orient is None and self._is_split(value):
@@ -60,6 +74,29 @@ class Shaper:
         if orient == "columns" and all(nested):
             return self.from_columns(value)
         raise _not_oriented(orient)
+
+    def _is_envelope(self, value: dict[Any, Any]) -> bool:
+        if len(value) != 1 or not value.keys() <= self._envelopes:
+            return False
+        (inner,) = value.values()
+        if self._declared is not None:
+            return isinstance(inner, list | dict)
+        if isinstance(inner, dict):  # A column by that name would hold values, or have row numbers.
+            return any(isinstance(part, list | dict) for part in inner.values()) and not _numbered(inner)
+        return isinstance(inner, list) and bool(inner) and isinstance(inner[0], dict)
+
+    def _from_table_schema(self, value: dict[Any, Any]) -> Table:
+        """As pandas' "table" orient has it: records, among whose fields the schema names the index."""
+        rows, keys = value["data"], value["schema"].get("primaryKey")
+        table = self.from_rows(rows)
+        if keys != ["index"] or table.names is None:  # A named index is a column, as in a CSV file.
+            return table
+        table = table._replace(labels=[row.get("index") for row in rows])
+        if self._declared is not None:
+            return table
+        columns = dict(zip(table.names or (), table.columns, strict=True))
+        columns.pop("index", None)
+        return table._replace(names=list(columns), columns=list(columns.values()))
 
     def _from_list(self, value: list[Any], orient: Orient | None) -> Table:
         if value and not isinstance(value[0], list | dict) and len(value) == len(self._declared or ()) > 1:
@@ -84,6 +121,11 @@ class Shaper:
             wanted = set(map(loose, self._declared))
             if len(wanted.intersection(map(loose, first))) > len(wanted.intersection(map(loose, value))):
                 return "index"
+        if self._declared is None and isinstance(first, dict) and _numbered(value) and not _numbered(first):
+            raise BadInput(
+                "the outer keys are numbers, so they may be rows or columns; "
+                "send the header x-orient: index or x-orient: columns"
+            )
         return "columns"
 
     def from_rows(self, rows: list[Any]) -> Table:
@@ -193,6 +235,19 @@ class Shaper:
         matrix = array[:, None] if array.ndim == 1 else array
         check_size(len(matrix), matrix.shape[1], self._limits)
         return Table(None, list(matrix.T), len(matrix))
+
+
+def has_table_schema(value: dict[Any, Any]) -> bool:
+    return (
+        value.keys() == {"schema", "data"}
+        and isinstance(value["data"], list)
+        and isinstance(value["schema"], dict)
+        and "fields" in value["schema"]
+    )
+
+
+def _numbered(value: dict[Any, Any]) -> bool:
+    return all(str(key).isdigit() for key in value)
 
 
 def from_pandas(table: Any) -> Table:

@@ -40,6 +40,8 @@ _ALIASES: dict[Any, str] = {
     "Float32": "float32",
     "Float64": "float64",
     "string": "str",
+    "string[python]": "str",
+    "string[pyarrow]": "str",
     "datetime": "datetime64[us]",
     "datetime64": "datetime64[us]",
 }
@@ -103,6 +105,8 @@ def type_name(declared: Any) -> str:
         return category_name(declared.categories.tolist(), ordered=bool(declared.ordered))
     if isinstance(declared, type) and declared in _ALIASES:
         return _ALIASES[declared]
+    if isinstance(declared, type) and issubclass(declared, datetime):  # pd.Timestamp
+        return _ALIASES[datetime]
     from_numpy = isinstance(declared, type) and declared.__module__ == "numpy"
     name = declared.__name__.rstrip("_") if from_numpy else str(declared)
     name = _ALIASES.get(name, name)

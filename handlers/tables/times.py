@@ -118,11 +118,21 @@ def _moments(values: list[Any]) -> list[tuple[datetime, int] | None]:
                 raise BadCell(row, value, f"is ambiguous: {error}; {_FIX}") from None
             except (ValueError, KeyError):
                 raise BadCell(row, value, f"is not a real date or time; {_FIX}") from None
+        elif type(value) is int and _is_epoch_ms(value):
+            moments.append((_EPOCH + timedelta(milliseconds=value), 0))
         elif type(value) in (int, float) or (isinstance(value, str) and is_number(value)):
             raise BadCell(row, value, f"is a number, which could count days, seconds or milliseconds; {_FIX}")
         else:
             raise BadCell(row, value, f"is not a date; {_FIX}")
     return moments
+
+
+def _is_epoch_ms(count: int) -> bool:
+    """Milliseconds since 1970, as pandas' `to_json` writes, where no other unit gives a likely date.
+
+    The lower bounds rule out seconds, and digits that spell a time, such as 202401310930.
+    """
+    return 10**10 <= abs(count) < 10**13 and (not 0 < count < 3 * 10**11 or count % 86_400_000 == 0)
 
 
 class _Unclear(Exception):

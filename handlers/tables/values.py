@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..tensors import EXACT_IN_FLOAT
 from .layout import PACKED, STEP, BadCell, Column, listed, packed_dtype, steps
 from .numbers import NumberStyle, guess_numbers, is_missing, read_numbers, spellings
 from .schema import CATEGORY, NULLABLE, categories_of, category_name
 from .times import Instants, as_text, to_dates, to_datetimes
 
-EXACT_IN_FLOAT = 1 << 53
 _NOT_NULLABLE = {nullable: name for name, nullable in NULLABLE.items()}
 _RANGES = {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in NULLABLE if name != "bool"}
 _NUMBERS = frozenset({int, float, NoneType})

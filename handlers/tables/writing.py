@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from datetime import date, time
 from decimal import Decimal
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -31,7 +32,7 @@ _SIGNED_NUMBER = re.compile(r"[+-][0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """One object a row. Each column keeps its own type, and every missing value is None."""
     names = _keys(frame.columns.tolist(), "column", BadResult)
-    return [dict(zip(names, row, strict=True)) for row in _rows(frame)]
+    return list(map(dict, map(zip, repeat(names), _rows(frame))))
 
 
 def frame_to_json_value(
@@ -82,7 +83,10 @@ def column_values(column: pd.Series[Any] | pd.Index[Any]) -> list[Any]:
     dtype = column.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
         return _number_lists(column.to_numpy())
-    return [value if type(value) in _PLAIN else _plain(value) for value in column.astype(object).tolist()]
+    values = (column.array if dtype.kind == "O" else column).astype(object).tolist()
+    if _PLAIN.issuperset(map(type, values)):
+        return list(values)
+    return [value if type(value) in _PLAIN else _plain(value) for value in values]
 
 
 def _number_lists(array: Any) -> list[Any]:

@@ -157,6 +157,10 @@ def test_large_and_small_requests_join_into_an_array_of_the_models_own():
         b"\xef\xbb\xbfa,b\r\n1.5,2\r\n\r\n3,4\r\n",
         b"gr\xf6\xdfe;b\n1,5;2\n3;4\n",
         b"1,5;2\n3;4\n",
+        b"1,5;2,0\n3,0;4,0\n",
+        b",a,b\n0,1.5,2\n1,3,4\n",
+        b"Readings\n\na,b\n1.5,2\n3,4\n",
+        b"# a,b\n1.5e+00,2e+00\n3e+00,4e+00\n",
         b"a,b,\n1.5,2,\n3,4,\n",
         "a\tb\r\n1.5\t2\r\n3\t4\r\n".encode("utf-16"),
         b'sep=;\n"1.5"; 2\n3;4',
@@ -169,20 +173,45 @@ def test_csv_of_numbers(body):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (b"1,2\n3,x\n", "line 2, column 2 is 'x'"),
-        (b"1,x\n3,4\n", "line 1, column 2 is 'x'"),
-        (b"1,2\n3\n", "line 2 has 1 cells"),
+        (b"1,2\n3,x\n", r"line 2\), column 2: 'x'"),
+        (b"1,x\n3,4\n", r"line 1\), column 2: 'x'"),
+        (b"1,2\n3\n", r"line 2\) has 1 cells"),
         (b"0,1\n3.5,4\n", "header or a row"),
-        (b",a\n0,4\n", "saved index"),
+        (b"0,1,2\n3,4,5\n", "header or a row"),
+        (b",0,1\n0,4,5\n", "header or a row"),
+        (b"0\n4\n", "header or a row"),
         (b"1,2,\n3,4,\n", "ends in a separator"),
         (b"1,2\n,\n", "line 2 has only separators"),
         (b"1\n\n2\n", "line 2 is blank"),
-        (b"1.234;2\n1,5;2\n", "line 1, column 1"),
+        (b"1.234;2\n1;2\n", "is ambiguous"),
     ],
 )
 def test_doubtful_csv_is_refused(body, message):
     with pytest.raises(BadInput, match=message):
         served().read(body, "text/csv")
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "reply"),
+    [
+        (b"0,1\n3,4\n", "text/csv; header=present", b"[[3,4]]"),
+        (b"0,1\n3,4\n", "text/csv; header=absent", b"[[0,1],[3,4]]"),
+        (b"0,1\n", "text/csv", b"[[0,1]]"),
+        (b"1,5\n2,5\n", "text/csv; decimal=comma", b"[[1.5],[2.5]]"),
+        (b"NA,NA\n1,NA\n", "text/csv", b"[[null,null],[1.0,null]]"),
+        (b"True,False\n", "application/vnd.ms-excel", b"[[true,false]]"),
+    ],
+)
+def test_csv_whose_first_line_needs_a_decision(body, content_type, reply):
+    model = served()
+    assert model.run(model.read(body, content_type)) == [reply]
+
+
+@pytest.mark.parametrize("lines", [b"1,2\n", b"1,2.5\n3,\n", b"9007199254740993,007\n", b"1;2,5\n"])
+def test_a_long_csv_gives_the_rows_of_a_short_one(lines):
+    model = served()
+    short, long = (model.seen(model.read(lines * times, "text/csv")) for times in (2, 70_000))
+    np.testing.assert_array_equal(long, np.tile(short, (35_000, 1)), strict=True)
 
 
 def test_parquet_of_numbers():

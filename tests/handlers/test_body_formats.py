@@ -151,3 +151,12 @@ def test_a_damaged_body_is_read_or_is_bad_input(seed, damage):
     except BadInput:
         return
     assert len(model.seen(request)) == request.rows
+
+
+@pytest.mark.parametrize("template", [b"%s", b' {"a": 1, "instances": %s}'])
+def test_long_json_is_parsed_in_steps_to_the_same_value(template):
+    rows = json.dumps([{"n": 2**64 + n, "text": '"],' * 200} for n in range(6000)]).encode()
+    assert len(rows) > 4 << 20
+    assert jsonio.loads(template % rows, InputLimits()) == json.loads(template % rows)
+    with pytest.raises(BadInput, match="invalid JSON at line 1"):
+        jsonio.loads(template % rows[:-2], InputLimits())

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pydantic
 import pytest
+from numpy.typing import NDArray
 from PIL import Image
 
 from carpool.handlers.batch import OutputSpec, describe_outputs
@@ -162,9 +163,33 @@ def test_faults_in_named_inputs(body, message):
 def test_annotations():
     lists = [list, typing.List[str], Sequence[int], list[typing.Any], typing.Any]  # noqa: UP006
     assert {describe_inputs({"x": annotation})[0].kind for annotation in lists} == {"json"}
-    for unusable in (str, dict, list[np.ndarray], list[io.BytesIO], Annotated[list, Tensor("int8")]):
+    for unusable in (
+        str,
+        dict,
+        list[io.BytesIO],
+        Annotated[list, Tensor("int8")],
+        list[Annotated[np.ndarray, Tensor("int8")]],
+    ):
         with pytest.raises(TypeError, match="parameter 'x'"):
             describe_inputs({"x": unusable})
+
+
+def test_a_list_of_arrays_mixes_shapes_and_keeps_each_dtype():
+    model = Served(x=list[np.ndarray])
+    joined = model.join(model.read([1, 2]), model.read([[1], [2, 3]]), model.read([[0.5]]))
+    assert [(array.dtype.name, array.shape) for array in joined.args[0]] == [
+        ("int64", (2,)),
+        ("float64", (1, 1)),
+    ]
+    assert "equally long" in str(joined.rejected[1])
+    typed = Served(x=list[NDArray[np.float32]])
+    assert typed.seen(typed.read([1, 2]))[0].dtype == np.float32
+
+
+def test_the_batch_under_its_name_is_many_items_unless_an_item_may_be_an_object():
+    texts, anything = Served(x=list[str]), Served(x=list)
+    assert texts.run(texts.read({"x": ["a", "b"]})) == [b'["a","b"]']
+    assert anything.run(anything.read({"x": ["a"]})) == [b'{"x":["a"]}']
 
 
 def test_outputs_from_the_return_annotation():

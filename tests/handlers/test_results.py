@@ -98,7 +98,9 @@ def test_a_list_becomes_a_tensor_for_each_request():
 def test_answers_outlive_a_reused_buffer():
     buffer = np.ones(2)
     model = Served(x=list)
-    joined = model.join(model.read(0), model.read(0), forms=[ReplyForm("tensors"), ReplyForm(part=True)])
+    joined = model.join(
+        model.read(0), model.read(0), forms=[ReplyForm("tensors"), ReplyForm("tensors", part=True)]
+    )
     tensors, piece = model.handler.split(joined, buffer)
     buffer[:] = 0
     assert tensors["output"].tolist() == piece.result.tolist() == [1]

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, JpegImagePlugin
 
 from carpool import BadInput, Pixels
@@ -174,3 +175,17 @@ def test_pixels_as_numbers_and_objects():
     for bad in (pixels / 255, pixels.astype(int) - 300, np.full((2, 2), np.nan), [[1, 2], [3]], [1, 2], 7):
         with pytest.raises(BadInput):
             pictures.value(bad)
+
+
+def test_a_saved_array_is_read_as_pixels():
+    image, file = noise(6, 5), io.BytesIO()
+    np.save(file, np.asarray(image))
+    assert pictures.one(file.getvalue()).tobytes() == image.tobytes()
+
+
+def test_an_annotated_dtype_must_be_the_one_given():
+    with pytest.raises(TypeError, match="gives uint8"):
+        Handler(Annotated[NDArray[np.float32], Pixels()])
+    assert (
+        Handler(Annotated[NDArray[np.float32], Pixels(scale=1)]).one(saved(noise(2, 2))).dtype == np.float32
+    )
