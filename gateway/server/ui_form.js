@@ -108,14 +108,14 @@ async function readInto(block, reply) {
 }
 
 async function send(signal) {
-  const { key_header, sidecar } = form.server;
+  const { key_header } = form.server;
   const started = performance.now();
   const reply = await fetch(ROOT + byId("path").value.trim().replace(/^\/+/, ""), {
     method: "POST",
     body: requestBody(),
     headers: key_header ? { [key_header]: byId("key").value } : {},
-    // The password that opened this page is the sidecar's key, which its upstream must not be sent.
-    credentials: sidecar && key_header ? "omit" : "same-origin",
+    // The page's password stays here: a 401 would make the browser forget it, and a sidecar would pass it on.
+    credentials: key_header ? "omit" : "same-origin",
     signal,
   });
   const verdict = verdictOf(reply, performance.now() - started);

@@ -184,6 +184,7 @@ def test_under_a_prefix_with_a_key_and_with_files(page, tmp_path):
         page.send(401, "an API key is needed")
         page.type("#key", "sesame")
         page.send(200, '"hello"')
+        page.wait_text("#models", "1 answered")  # The 401 has not cost the page its password.
         page.choose("total")
         page.find("#files input").send_keys(str(table))
         page.send(200, "[3,7]")
