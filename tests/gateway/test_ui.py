@@ -28,7 +28,7 @@ def echo(texts: list[str]):
 MEDIA = """
 import carpool, pandas as pd, PIL.Image
 
-@carpool.model
+@carpool.model(example=PIL.Image.new("RGB", (3, 3)))
 def flip(images: list[PIL.Image.Image]):
     return [image.rotate(180) for image in images]
 
