@@ -193,9 +193,9 @@ def test_under_a_prefix_with_a_key_and_with_files(page, tmp_path):
             page.find(f"#files [name={name}]").send_keys(str(table))
         page.send(200, "[12,12]")
         page.choose("flip")
-        page.send(200, "image/png")  # The sample.
+        page.send(200, "bytes of image/")  # The sample.
         page.find("#files input").send_keys(str(tmp_path / "small.png"))
-        page.send(200, "image/png")
+        page.send(200, "bytes of image/")
         wait_until(lambda: page.find("#reply img").get_property("naturalWidth") == 7)
         assert page.find("#metrics").get_property("href").endswith("/ml/_carpool/metrics")
 
