@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from math import inf
 
 from .call import RunningCall
 from .cost import Cost
 from .limits import Limits
 from .ticket import Cause, Failure, Ticket
-from .waiting import Queue, level_of
+from .waiting import Flow, Queue, level_of
 
 SHEDDING_SECONDS = 1.0  # How long a refusal marks the model as overloaded.
 SPARE = 0.125  # Of a call, for each of the first two calls ahead.
+# Grouped by length, a request overtakes older ones of other lengths. A queue that was kept as short as
+# first come, first served allows would also leave too few of each length to fill a call.
+SURELY_AHEAD = 0.3
 
 TOO_LATE = Failure(Cause.REFUSED, "the model is too busy to answer before the deadline", retry_after=1.0)
 
@@ -60,10 +63,10 @@ class Admission:
 
     def judge(self, now: float, ticket: Ticket) -> Failure | None:
         failure = self.no_room(ticket.nbytes)
-        if failure is None and ticket.sequence is None:
-            flow, level = self._queue.flows.get(ticket.key), level_of(ticket.priority)
-            ahead = sum(lane.rows for lane in flow.lanes.values() if lane.level <= level) if flow else 0
-            failure = self._too_late(now, ticket.deadline, ahead)
+        if failure is None and ticket.sequence is None and self._cost.knows(ticket.key):
+            flow = self._queue.flows.get(ticket.key)
+            ahead = self._ahead(flow, ticket.priority) if flow else 0
+            failure = self._too_late(now, ticket.deadline, ahead, ticket.key)
         if failure is not None:
             self.refused_at = now
         return failure
@@ -72,18 +75,23 @@ class Admission:
         """Without the key. Other keys' rows may not be ahead of this request, so they prove nothing."""
         failure, queue = self.no_room(nbytes), self._queue
         if failure is None and len(queue.flows) == 1 and now - self._many_keys_at > SHEDDING_SECONDS:
-            level = level_of(priority)
-            ahead = 0
-            for flow in queue.flows.values():
-                for lane in flow.lanes.values():
-                    if lane.level <= level:
-                        ahead += lane.rows
-            failure = self._too_late(now, deadline, ahead)
+            (flow,) = queue.flows.values()
+            if self._cost.knows(flow.key):
+                failure = self._too_late(now, deadline, self._ahead(flow, priority), flow.key)
         if failure is not None:
             self.refused_at = now
         return failure
 
-    def _too_late(self, now: float, deadline: float, ahead: int) -> Failure | None:
+    def _ahead(self, flow: Flow, priority: int) -> int:
+        """The work that will run before a new request, in average rows."""
+        level, rows, padded = level_of(priority), 0, 0
+        for lane in flow.lanes.values():
+            if lane.level <= level:
+                rows += lane.rows
+                padded += lane.rows * lane.longest
+        return int(SURELY_AHEAD * padded / self._cost.row_work) if self._queue.by_length else rows
+
+    def _too_late(self, now: float, deadline: float, ahead: int, key: Hashable) -> Failure | None:
         free_at = self._free_at
         if not free_at:
             return None
@@ -91,10 +99,10 @@ class Admission:
         rounds, worker = divmod(calls, len(free_at))
         if free_at[worker] == -inf and not rounds:
             return None  # An idle worker refuses nothing.
-        start = max(free_at[worker], now) + rounds * self._call
         if calls and now - self.refused_at < SHEDDING_SECONDS:
             # Some must be refused anyway, so keep those that will fit a full call with time to spare.
             own = self._call * (self._cost.curve.margin + SPARE * min(rounds, 2))
         else:
             own = self._cost.of_rows(mates + 1)
-        return TOO_LATE if start + own > deadline else None
+        end = max(free_at[worker], now) + self._cost.discount(key) * (rounds * self._call + own)
+        return TOO_LATE if end > deadline else None

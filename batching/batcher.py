@@ -118,6 +118,10 @@ class Batcher:
     def is_busy(self, worker: Worker) -> bool:
         return worker in self._scheduler.calls
 
+    def sequence_holders(self) -> set[Worker]:
+        """The workers whose removal would lose an open sequence's state."""
+        return self._scheduler.sequences.holders(self._clock())
+
     async def warm_up(self, make_ticket: Callable[[], Ticket]) -> Failure | None:
         """Learn the model's cost from an example. Returns the example's failure, if it has one."""
         return self._closed or await WarmUp(self._scheduler, make_ticket, self._step_soon).run()

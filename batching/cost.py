@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Hashable
 from enum import IntEnum
 from math import inf, log
 
@@ -11,6 +12,8 @@ from .curve import Curve, fit_line
 FIRST_ROWS = 32  # Allowed before anything is known.
 NOTICEABLE = 1e-3  # Seconds. Calls are not made smaller to save less than this.
 ENOUGH_MIXED = 4
+KEYS_KEPT = 256
+CLEARLY_CHEAPER = 0.6
 
 Size = tuple[int, int, int]  # A call's work by each Measure.
 
@@ -33,6 +36,7 @@ class Cost:
         self._rows = self._work = 0.0
         self._calls = 0
         self._samples: dict[tuple[int, int, bool], deque[tuple[Size, float]]] = {}
+        self._last_calls: dict[Hashable, tuple[Size, float]] = {}  # By key, the least recent first.
 
     @property
     def trusted(self) -> bool:
@@ -45,6 +49,23 @@ class Cost:
 
     def of_size(self, size: Size) -> float:
         return self.curve.predict(size[self.measure])
+
+    def timed(self, key: Hashable, size: Size, seconds: float) -> None:
+        last_calls = self._last_calls
+        if last_calls.pop(key, None) is None and len(last_calls) >= KEYS_KEPT:
+            del last_calls[next(iter(last_calls))]
+        last_calls[key] = size, seconds
+
+    def knows(self, key: Hashable) -> bool:
+        return key in self._last_calls
+
+    def discount(self, key: Hashable) -> float:
+        """Below 1 for a key whose calls are much quicker than the curve, which all keys share."""
+        last_call = self._last_calls.get(key)
+        if last_call is None or not self.trusted:
+            return 1.0
+        ratio = last_call[1] / self.of_size(last_call[0])
+        return ratio if ratio < CLEARLY_CHEAPER else 1.0
 
     def ceiling(self) -> float:
         """The work beyond which calls are known not to pay."""

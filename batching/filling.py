@@ -59,14 +59,16 @@ def fill_in_time(
     request is more urgent still. That is done only when the others can afford it.
     """
     batch = fill(order, max_padded)
-    end = now + _seconds(batch, cost)
+    discount = cost.discount(order.flow.key)
+    scale = cost.curve.margin * discount
+    end = now + scale * cost.of_size(size_of(batch)) + DELIVERY
     urgent = [ticket for ticket in batch if ticket.deadline < end]
     if not urgent:
         return batch, []
     patient = [ticket for ticket in batch if ticket.deadline >= end]
     if patient:
-        rescued = _largest_in_time(now, urgent, order.rows, cost)
-        backlog = cost.of_rows(order.rows) * queue.rows / order.rows
+        rescued = _largest_in_time(now, urgent, order.rows, cost, scale)
+        backlog = discount * cost.of_rows(order.rows) * queue.rows / order.rows
         if rescued and min(t.deadline for t in patient) > end + 2 * (end - now) + backlog:
             queue.put_back(patient)
             return rescued, _without(urgent, rescued)
@@ -80,22 +82,20 @@ def fill_in_time(
     if len(patient) < wanted:
         candidates = _prefix(sorted(patient + urgent, key=lambda t: -t.deadline)[:wanted], rows, padded)
         # If nobody is expected to make it, try anyway: the worker is free, and the estimate may be stale.
-        chosen = _largest_in_time(now, candidates, rows, cost) or candidates
+        chosen = _largest_in_time(now, candidates, rows, cost, scale) or candidates
     queue.put_back(_without(patient, chosen))
     return chosen, _without(urgent, chosen)
 
 
-def _seconds(tickets: list[Ticket], cost: Cost) -> float:
-    return cost.curve.margin * cost.of_size(size_of(tickets)) + DELIVERY
-
-
-def _largest_in_time(now: float, tickets: list[Ticket], max_rows: int, cost: Cost) -> list[Ticket]:
+def _largest_in_time(
+    now: float, tickets: list[Ticket], max_rows: int, cost: Cost, scale: float
+) -> list[Ticket]:
     ranked = sorted(tickets, key=lambda ticket: -ticket.deadline)
     rows = total = longest = 0
     for count, ticket in enumerate(ranked):
         length = ticket.length or 1
         rows, total, longest = rows + ticket.rows, total + ticket.rows * length, max(longest, length)
-        end = now + cost.curve.margin * cost.of_size((rows, total, rows * longest)) + DELIVERY
+        end = now + scale * cost.of_size((rows, total, rows * longest)) + DELIVERY
         if end > ticket.deadline or (count and rows > max_rows):
             return ranked[:count]
     return ranked

@@ -6,6 +6,7 @@ from collections import deque
 from math import ceil, inf, log2, pow
 from random import Random
 
+from .filling import size_of
 from .limits import Limits
 from .pieces import request_of
 from .ticket import Cause, Failure, Ticket
@@ -61,6 +62,7 @@ class Isolation:
         self._streak = 0
         self._failed_at = -inf
         self._random = Random(0)
+        self._quick_errors = True  # Whether all the groups come from such failures.
 
     def next_group(self) -> list[Ticket]:
         while self.groups:
@@ -97,10 +99,12 @@ class Isolation:
         stuck: bool,
         lost_seconds: float,
         call_seconds: float,
+        quick: bool,
     ) -> Verdicts:
         """Hold the tickets that will run again, and return the others with their failures.
 
         `lost_seconds` is what such a failure costs in time, and `call_seconds` what a small call does.
+        A `quick` failure took far less time than any success.
         """
         lethal = fault.trouble is Trouble.DIED
         price = PRICE_BAD_INPUT if fault.failure.cause is Cause.BAD_INPUT else PRICE_ERROR
@@ -108,6 +112,9 @@ class Isolation:
         if now - self._failed_at > RESTORED_AFTER + lost_seconds and not rerun:
             self.succeeded()
         self._failed_at = now
+        if not rerun and not self.groups:
+            self._quick_errors = True
+        self._quick_errors &= not lethal and fault.trouble is Trouble.ERROR and (quick or not rerun)
         live = [ticket for ticket in tickets if ticket._place is not None]
         suspects = [ticket for ticket in live if self._may_rerun(ticket)]
         if len(tickets) > 1:
@@ -129,7 +136,17 @@ class Isolation:
         if self._budget <= 0:
             while self.groups:
                 verdicts += [(ticket, SHARED) for ticket in self._queue.resume(self.groups.popleft())]
+        elif rerun and quick and self._quick_errors:
+            self._join_groups()
         return verdicts
+
+    def _join_groups(self) -> None:
+        """The culprit explains the failures so far, so the halves that were put off may share one call."""
+        groups, most_padded = self.groups, self._limits.max_padded_size
+        while len(groups) > 1 and groups[0][0].key == groups[1][0].key:
+            if most_padded and size_of(groups[0] + groups[1])[2] > most_padded:
+                return
+            groups.appendleft(groups.popleft() + groups.popleft())
 
     def _may_rerun(self, ticket: Ticket) -> bool:
         return self._limits.isolate and ticket.sequence is None and request_of(ticket)._chunk_timeout is None

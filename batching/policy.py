@@ -15,12 +15,12 @@ from .waiting import Flow, Lane, Queue
 # Waits, in fixed costs of a call: a longer wait loses more than the call that it saves.
 RETURN_WINDOW = 0.9
 STAGGER = 1.5
-SHORTEST_WAIT = (
-    2.5e-4  # Timers tick in milliseconds, so a shorter wait that fails costs more than it can win.
-)
+SHORTEST_WAIT = 2.5e-4  # Timers tick in milliseconds: a shorter wait that fails loses more than it can win.
 LIKELY = 0.85  # The share of callers that must have been coming back in time.
 FRONT_BOUND = 0.2  # Answering takes this share of a call's time: the front sets the pace, not the model.
 LEAST_HALF = 16
+TURNAROUND = 1.5  # Answering a caller and reading its next request, over answering alone.
+WORTH_A_TRIAL = 0.15  # The share of the model's time that is fixed cost, which mixing lengths might save.
 
 
 class Pool(Struct):
@@ -100,7 +100,8 @@ class Adaptive:
         self._owed = 0  # Callers just answered, who may send their next request at once.
         self._owed_key: object = None
         self._echo = 0.5  # The share of such callers that has been coming back within the window.
-        self._front_share = 0.0
+        self._front_share = self._fixed_share = 0.0
+        self._front_bound = False
         self._answer_seconds = 0.0  # For one caller.
         self._callers = 0
         self._crowd = 0.0  # Requests in the system when calls end.
@@ -110,20 +111,23 @@ class Adaptive:
         if self._cost.streams:
             return max_rows
         rows = FIRST_ROWS if self._work == inf else self._work / self._cost.row_work
-        if self._front_share > FRONT_BOUND:
+        if self._front_bound:
             rows = max(rows, 2 * self._last_rows)
         return max(1, min(round(rows), max_rows))
 
     def decide(self, now: float, queue: Queue, pool: Pool) -> Order | float:
-        cost, front_bound = self._cost, self._front_share > FRONT_BOUND
+        cost, front_bound = self._cost, self._front_bound
         queue.group_by_length(cost.pads and not cost.streams)
         flow, level = next(queue.turns(1))
         lanes = flow.in_order(level)
         waiting, cap = queue.count - queue.held, self.cap(pool.max_rows)
         owed = self._still_owed(now, queue)
-        # Answering a crowd and reading it again takes time. Beyond a call's fixed cost, overlap wins.
-        slow_turnaround = 2 * self._answer_seconds * (waiting + owed) > cost.curve.per_call
-        if self._echo < LIKELY or front_bound or slow_turnaround or flow.key != self._owed_key:
+        if (
+            self._echo < LIKELY
+            or front_bound
+            or self._overlap_wins(waiting + owed)
+            or flow.key != self._owed_key
+        ):
             owed = 0
         share = ceil((waiting + pool.running + owed) / pool.workers)
         if waiting < share and queue.rows < cap and len(queue.flows) == 1 and not (pool.hurry or front_bound):
@@ -149,7 +153,7 @@ class Adaptive:
         crowd = callers + pool.running + queue.count - queue.held
         self._callers = callers
         self._crowd = max(crowd, 0.9 * self._crowd)
-        overlap = self._front_share > FRONT_BOUND and self._crowd >= 2 * LEAST_HALF
+        overlap = self._front_bound and self._crowd >= 2 * LEAST_HALF
         self.start_at_rows = self._crowd / 2 if overlap else inf
         window = RETURN_WINDOW * self._cost.curve.per_call / sqrt(pool.workers or 1)
         if callers and window >= SHORTEST_WAIT:
@@ -161,12 +165,16 @@ class Adaptive:
         self._last_rows = size[0]
         self._front_share += 0.2 * (min(answering_seconds / max(seconds, 1e-6), 0.5) - self._front_share)
         if self._callers:
-            self._answer_seconds += 0.1 * (answering_seconds / self._callers - self._answer_seconds)
+            # One pause of the front must not split the crowd for many calls.
+            each = min(answering_seconds / self._callers, 1.5 * self._answer_seconds or inf)
+            self._answer_seconds += (0.1 if self._answer_seconds else 1.0) * (each - self._answer_seconds)
+        self._front_bound = self._front_share > FRONT_BOUND and self._overlap_wins(self._crowd)
         # A busy front hears late that a call has ended, which would look like a knee in the model's cost.
-        if self._front_share > FRONT_BOUND and cost.trusted and seconds > cost.of_size(size):
+        if self._front_bound and cost.trusted and seconds > cost.of_size(size):
             return
         cost.learn(size, seconds)
         curve, limits = cost.curve, self._limits
+        self._fixed_share += 0.1 * (min(curve.per_call / max(seconds, 1e-6), 1.0) - self._fixed_share)
         # Grow by doubling, or straight to a size that is safe even if batching gains nothing.
         safe = size[cost.measure] * limits.call_timeout / 8 / max(seconds, 1e-6)
         work = min(max(2 * curve.reach, min(FIRST_ROWS * cost.row_work, safe)), cost.ceiling())
@@ -175,6 +183,10 @@ class Adaptive:
             # Never so small that most of a call is its fixed cost: the queue would grow, and latency too.
             work = min(work, max(longest_call - curve.per_call, curve.per_call) / curve.per_unit)
         self._work = max(work, 1.0)
+
+    def _overlap_wins(self, callers: float) -> bool:
+        """One batch idles the model while its callers are answered and read. Two pay a second fixed cost."""
+        return TURNAROUND * self._answer_seconds * callers > self._cost.curve.per_call
 
     def _still_owed(self, now: float, queue: Queue) -> int:
         if not self._owed:
@@ -212,7 +224,11 @@ class Adaptive:
         if len(order.lanes) == 1:
             return
         learning = cost.mixed_calls < ENOUGH_MIXED and self._trials < 4 * ENOUGH_MIXED
-        if cost.trusted and self._orders % (4 if learning else 512) == 0:
+        if (
+            cost.trusted
+            and self._fixed_share > WORTH_A_TRIAL
+            and self._orders % (4 if learning else 512) == 0
+        ):
             # Only a call that mixes lengths shows whether the model pads: one long request among short ones.
             self._trials += 1
             order.lanes.sort(key=lambda lane: lane.longest)
@@ -221,4 +237,4 @@ class Adaptive:
             telling = 2 * cost.curve.per_call / (cost.curve.per_unit or 1e-18)
             order.padded = max(min(order.padded, telling), 4 * order.lanes[0].longest)
         else:
-            order.lanes = cheapest_lanes(order.lanes, cost.curve, order.rows, order.padded)
+            order.lanes = cheapest_lanes(order.lanes, cost.curve)

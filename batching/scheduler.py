@@ -18,7 +18,7 @@ from .pieces import Piece, Whole
 from .policy import Adaptive, FixedWindow, Policy, Pool
 from .sequences import LOST, Sequences
 from .ticket import Cause, Failure, Ticket, Timing
-from .waiting import Queue
+from .waiting import RUNNING, Queue
 from .worker import Fault, Trouble, Worker
 
 FIRST_REST, LONGEST_REST = 0.005, 0.5  # For a worker that was unavailable, doubling.
@@ -103,6 +103,8 @@ class Scheduler:
         self.cost.streams |= call.streamed
         if self.isolation.groups and any(type(result) is not Failure for result in results):
             self.isolation.succeeded()
+        if timing.rows == call.size[0]:
+            self.cost.timed(call.key, call.size, now - call.started)
         if call.kind is Kind.SEQUENCE:
             self.sequences.ran(tickets)
         elif call.kind is Kind.FRESH:
@@ -142,6 +144,7 @@ class Scheduler:
                 stuck=stuck,
                 lost_seconds=call.restart_seconds + seconds,
                 call_seconds=self.cost.of_rows(1),
+                quick=seconds < self.cost.curve.per_call / 2,
             )
         for ticket, failure in verdicts:
             self.ledger.fail(ticket, failure)
@@ -195,17 +198,26 @@ class Scheduler:
         else:
             batch = fill(order, self._max_padded)
         self.queue_delay += 0.2 * (now - batch[0].arrival - self.queue_delay)
-        # Another worker may still be in time for some of those that this call passed over.
-        others = [call.expected_end for call in self.calls.values()] if late else []
-        free_at = now if len(self.idle) > 1 else max(min(others, default=inf), now)
-        hopeless = [ticket for ticket in late if ticket.deadline < free_at + cost.of_rows(ticket.rows)]
-        if len(hopeless) < len(late):
-            queue.put_back([t for t in late if t.deadline >= free_at + cost.of_rows(t.rows)])
+        hopeless = self._keep_hopeful(now, late) if late else late
         self._start(now, worker, batch, Kind.FRESH)
         for ticket in hopeless:
             self.admission.refused_at = now
             self.ledger.fail(ticket, TOO_LATE)
         return True
+
+    def _keep_hopeful(self, now: float, late: list[Ticket]) -> list[Ticket]:
+        """Of those that a call passed over, queue again all that may yet be in time. Returns the rest."""
+        cost, key = self.cost, late[0].key
+        if not cost.knows(key):  # It may be far cheaper than the others, as this call will show.
+            self.queue.put_back(late)
+            return []
+        others = [call.expected_end for call in self.calls.values()]
+        free_at = now if len(self.idle) > 1 else max(min(others, default=inf), now)
+        discount = cost.discount(key)
+        self.queue.put_back(
+            [t for t in late if t.deadline >= free_at + discount * cost.of_size(size_of([t]))]
+        )
+        return [ticket for ticket in late if ticket._place is RUNNING]
 
     def _start(self, now: float, worker: Worker, batch: list[Ticket], kind: Kind) -> bool:
         if kind is Kind.FRESH or kind is Kind.RERUN:
@@ -213,7 +225,7 @@ class Scheduler:
         if not batch:
             return True
         call = RunningCall(self, worker, batch, kind, size_of(batch), now)
-        call.expected_end += self.cost.of_size(call.size)
+        call.expected_end += self.cost.discount(call.key) * self.cost.of_size(call.size)
         call.restart_seconds = self.workers[worker]
         self.idle.remove(worker)
         self.calls[worker] = call

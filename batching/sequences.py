@@ -116,6 +116,13 @@ class Sequences:
                     orphans += sequence.waiting
         return orphans
 
+    def holders(self, now: float) -> set[Worker]:
+        return {
+            sequence.worker
+            for sequence in self.open.values()
+            if sequence.worker is not None and (sequence.waiting or now - sequence.used < IDLE_SECONDS)
+        }
+
     def close(self, sequence: _Sequence) -> None:
         """Forget it, unless a new sequence of the same name is already waiting."""
         if not sequence.waiting:

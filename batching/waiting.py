@@ -12,7 +12,8 @@ from .ticket import Ticket
 DEFAULT_PRIORITY = 5
 LOWEST_PRIORITY = 100
 OLDEST_TURN = 8  # Among several priorities, one call in this many goes to the longest wait.
-CLASSES_PER_E = 1 / log(1.5)  # Lengths in a class differ by at most half.
+CLASSES_PER_E = 1 / log(1.1)  # Long requests in a class differ by a tenth at most.
+SHORT = 16  # Classes are wider below this length, where padding costs little.
 
 
 def level_of(priority: int) -> int:
@@ -133,7 +134,7 @@ class Queue:
     def lane_for(self, ticket: Ticket) -> Lane:
         """The ticket's lane, opened if need be: the caller must then add it."""
         key, level = ticket.key, level_of(ticket.priority)
-        length_class = 1 + int(log(ticket.length or 1) * CLASSES_PER_E) if self.by_length else 0
+        length_class = 1 + int(log(1 + ticket.length / SHORT) * CLASSES_PER_E) if self.by_length else 0
         flow = self.flows.get(key)
         if flow is None:
             flow = self.flows[key] = Flow(key)

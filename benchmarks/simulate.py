@@ -1,12 +1,13 @@
 """Score the real batcher against tuned fixed windows, in virtual time.
 
-python -m benchmarks.simulate [--plot docs/img/batching.svg]
+python -m benchmarks.simulate [--seed N] [--plot docs/img/batching.png]
 """
 
 from __future__ import annotations
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -52,9 +53,15 @@ def plot(scores: Scores, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Score the batcher against tuned fixed windows.")
     parser.add_argument("--plot", type=Path, help="draw the scores to this file (needs matplotlib)")
+    parser.add_argument("--seed", type=int, default=0, help="choose other arrivals, lengths and noise")
     arguments = parser.parse_args()
+    scenarios = [replace(scenario, seed=arguments.seed) for scenario in SCENARIOS]
     with ProcessPoolExecutor() as pool:
-        results = dict(zip(SCENARIOS, pool.map(compare, SCENARIOS), strict=True))
+        results = dict(zip(scenarios, pool.map(compare, scenarios), strict=True))
+    report(results, arguments.plot)
+
+
+def report(results: dict[Scenario, tuple[float, ...]], picture: Path | None) -> None:
     scores = {load.name: [r for s, r in results.items() if s.load == load] for load in LOADS}
     print(f"| Load | {' | '.join(SERVERS)} |\n|---|{'---|' * len(SERVERS)}")
     for name, rows in scores.items():
@@ -64,8 +71,8 @@ def main() -> None:
     print(f"\n{len(results) - len(short)} of {len(results)} scenarios score 95 or more. The others:")
     for scenario, score in short.items():
         print(f"  {score:.0f}  {scenario.model.name} x{scenario.replicas}, {scenario.load.name}")
-    if arguments.plot:
-        plot(scores, arguments.plot)
+    if picture:
+        plot(scores, picture)
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ class Scenario:
     model: Model
     replicas: int
     load: Load
+    seed: int = 0
 
 
 SCENARIOS = [Scenario(model, n, load) for load in LOADS for model in MODELS for n in (1, 4)]
@@ -94,7 +95,7 @@ class World:
         self.scenario, self.model, self.load = scenario, scenario.model, scenario.load
         self.loop = VirtualLoop()
         self.open = 0
-        self._noise = Random(1)
+        self._noise = Random(1 + 1000 * scenario.seed)
 
     def call_seconds(self, tickets: list[Any]) -> float:
         longest = max(ticket.length for ticket in tickets) if self.model.per_padded else 0
@@ -103,6 +104,7 @@ class World:
     def score(self, server: Server, seed: int = 0) -> float:
         """Throughput in a closed loop, answers in time under deadlines, otherwise 1 / mean latency."""
         model, load, replicas = self.model, self.load, self.scenario.replicas
+        seed += 1000 * self.scenario.seed
         self._chance, self._noise, self._server = Random(seed), Random(seed + 1), server
         self._timeout = 4 * model.best_call if load.deadlines else inf
         self._turn = 0

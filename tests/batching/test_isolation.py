@@ -199,3 +199,22 @@ def test_a_worker_that_raises_from_run_fails_the_request():
     request = rig.send("a")
     rig.run()
     assert request.cause is Cause.MODEL
+
+
+def test_when_errors_are_quick_the_cleared_halves_share_a_call():
+    rig = Rig(lambda rows: 1e-4 if "bad" in rows else 0.005, failing_on({"bad"}, Trouble.ERROR))
+    rig.learn()
+    requests = rig.send_each(["bad", *range(1, 64)])
+    rig.run(1)
+    assert [request.answer for request in requests[1:]] == [[row] for row in range(1, 64)]
+    assert [len(rows) for rows in rig.batches if "bad" not in rows] == [63]
+
+
+def test_groups_of_different_keys_are_never_joined():
+    bad = {"a0", "b0"}
+    rig = Rig(lambda rows: 1e-4 if bad & set(rows) else 0.005, failing_on(bad, Trouble.ERROR), workers=2)
+    rig.learn()
+    requests = [rig.send(f"{key}{n}", key=key) for key in "ab" for n in range(32)]
+    rig.run(1)
+    assert sum(request.cause is None for request in requests) == 62
+    assert all(len({row[0] for row in rows}) == 1 for rows in rig.batches)

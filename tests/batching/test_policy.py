@@ -187,3 +187,68 @@ def test_several_workers_share_a_burst():
     rig.send_each(range(32))
     rig.run()
     assert rig.sizes == [8, 8, 8, 8]
+
+
+def dear_and_cheap(rows):
+    return (0.5 + 0.1 * len(rows)) * (1 if rows[0] == "dear" else 0.001)
+
+
+@pytest.mark.parametrize("seen_before", [False, True])
+def test_a_cheap_key_is_not_refused_for_the_cost_of_a_dear_one(seen_before):
+    rig = Rig(dear_and_cheap, max_batch_size=16)
+    if seen_before:
+        rig.send("cheap", key="cheap")
+    for size in [1, 2, 4, 8, 16] * 4:
+        rig.send_each(["dear"] * size, key="dear")
+        rig.run(5)
+    requests = rig.send_each(["cheap"] * 200, key="cheap", timeout=1.0)
+    rig.run(5)
+    assert {request.cause for request in requests} == {None}
+
+
+def test_one_very_slow_call_refuses_nobody_afterwards():
+    rig = Rig(line(0.01, 1e-3), max_batch_size=32)
+    rig.learn()
+    rig.seconds = line(20, 0)
+    rig.send_each(range(32))
+    rig.run(21)
+    rig.seconds = line(0.01, 1e-3)
+    requests = rig.send_each(range(320), timeout=1.0)
+    rig.run(5)
+    assert {request.cause for request in requests} == {None}
+
+
+def test_short_texts_are_not_refused_for_the_cost_of_earlier_long_ones():
+    rig = Rig(lambda rows: 0.003 + 1e-5 * len(rows) * max(rows))
+    for size in [1, 2, 4, 8, 16] * 4:
+        rig.send_each([2000] * size, length=2000)
+        rig.run(5)
+    requests = rig.send_each([20] * 500, length=20, timeout=1.0)
+    rig.run(5)
+    assert {request.cause for request in requests} == {None}
+
+
+def test_a_deep_queue_of_texts_is_hardly_padded_even_from_a_cold_start():
+    rig, chance = Rig(lambda rows: 0.002 + 3e-5 * len(rows) * max(rows)), random.Random(0)
+    lengths = [chance.randint(15, 70) if n % 5 else chance.randint(700, 1100) for n in range(512)]
+    for length in lengths:
+        rig.send(length, length=length)
+    rig.run(20)
+    assert sum(len(rows) * max(rows) for rows in rig.batches) < 1.08 * sum(lengths)
+
+
+def test_a_crowd_that_is_back_within_a_fixed_cost_shares_one_call():
+    rig = Rig(line(5e-3, 2e-6))
+
+    def again(_):
+        rig.loop.now += 9e-6
+        rig.loop.call_later(1e-4, read)
+
+    def read():
+        rig.loop.now += 4e-6
+        rig.send(0, then=again)
+
+    for _ in range(256):
+        read()
+    rig.run(1)
+    assert set(rig.sizes[-20:]) == {256}

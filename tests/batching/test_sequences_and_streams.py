@@ -135,3 +135,16 @@ def test_a_pieces_chunks_say_where_its_rows_begin():
         rig.worker.call.emit(0, chunk)
         rig.worker.finish()
     assert request.chunks == [("x", 0), ("y", 2)]
+
+
+def test_a_worker_holds_a_sequence_until_it_ends_or_is_forgotten():
+    rig = Rig(quick, workers=2)
+    rig.send("a", sequence="a")
+    rig.run(1)
+    assert rig.batcher.sequence_holders() == {worker for worker in rig.workers if worker.seen}
+    rig.send("a", sequence="a", ends_sequence=True)
+    rig.run(1)
+    assert not rig.batcher.sequence_holders()
+    rig.send("b", sequence="b")
+    rig.run(sequences.IDLE_SECONDS + 1)
+    assert not rig.batcher.sequence_holders()
