@@ -6,7 +6,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 from msgspec import Struct
@@ -51,6 +51,7 @@ class Protocol(ABC):
 
     model: ServedModel | None = None  # If the head names it.
     inline_bytes: int = 64 << 10  # A longer body is parsed on a thread.
+    _terms: Terms  # From `read_terms`; nothing else may depend on a request's id or tracing headers.
     priority_in_body = False
     error_event = b""  # Lines that go before the data of an error that ends a stream.
     stream_end = b""  # Whole events that follow the last one of a stream that has not failed.
@@ -58,6 +59,12 @@ class Protocol(ABC):
     @abstractmethod
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
         """`place` holds the route's path parameters."""
+
+    def relabelled(self, request_id: str | None, headers: Mapping[str, str]) -> Self:
+        copy, terms = object.__new__(type(self)), self._terms
+        copy.__dict__ = self.__dict__.copy()
+        copy._terms = Terms(request_id, terms.timeout, terms.priority, terms.sequence, headers)
+        return copy
 
     @abstractmethod
     def parse(self, body: bytes) -> Inference: ...

@@ -12,6 +12,7 @@ from typing import cast
 from ..errors import HttpError
 from ..protocols.base import JSON, Head, Reply, error_reply
 from .asgi_bridge import CLOSE, AsgiExchange
+from .heads import Heads
 from .incoming import Incoming, RequestParser
 from .jobs import Pending, header_lines
 from .lane import Lane
@@ -33,6 +34,7 @@ class Connection(asyncio.Protocol):
         self.writable.set()
         self.ending = b""  # The Connection header of the reply in hand.
         self._plans = lane.service.plans
+        self._heads = Heads(self._plans)
         self._parser = RequestParser(self)
         self._line: deque[Incoming] = deque()
         self._idle = True  # Between requests, with nothing to read, serve or wait for.
@@ -64,7 +66,7 @@ class Connection(asyncio.Protocol):
         if self._idle:
             self._idle = False
             head, blank, body = data.partition(b"\r\n\r\n")
-            plan = self._plans.get(head)
+            plan = self._plans.get(head) or self._heads.recall_alike(head)
             if plan is not None and plan.length == len(body):
                 self._busy = self._plain = True
                 plan.start(body, self)
@@ -150,7 +152,7 @@ class Connection(asyncio.Protocol):
         service = self.lane.service
         self._patience = self.lane.client_timeout
         request.generation = service.generation
-        request.plan = plan = (raw and self._plans.get(raw)) or service.plan(request.head)
+        request.plan = plan = (raw and self._heads.recall(raw)) or service.plan(request.head)
         self._line.append(request)
         if plan is None:
             return
@@ -159,7 +161,7 @@ class Connection(asyncio.Protocol):
         if length > service.options.max_body_bytes:
             raise body_too_large(service.options.max_body_bytes)
         if raw and length and request.keep_alive and request.version == "1.1" and not request.expects:
-            self.lane.remember(raw, plan, length)
+            self._heads.remember(raw, plan, length)
 
     def on_chunk(self, request: Incoming, chunk: bytes) -> None:
         lane, size = self.lane, len(chunk)

@@ -36,12 +36,11 @@ class Plan:
         self._service = service
         self._model: ServedModel | None = None
         self._encoding = head.headers.get("content-encoding", "identity").lower()
+        self._cors_lines = header_lines(
+            cors_headers(service.options.cors_origins, head.headers.get("origin"))
+        )
         request_id = head.headers.get("x-request-id")
-        self._request_id = request_id if request_id and is_request_id(request_id) else None
-        echoed = cors_headers(service.options.cors_origins, head.headers.get("origin"))
-        if self._request_id:
-            echoed.append(("x-request-id", self._request_id))
-        self.headers = header_lines(echoed) if echoed else b""
+        self._echo(request_id if request_id and is_request_id(request_id) else None)
         try:
             self._bind(head, kind, place)
         except Exception as error:
@@ -61,6 +60,26 @@ class Plan:
         self._priority = terms.priority or int(kind.priority_in_body)
         self._timeout = min(terms.timeout or math.inf, registry.timeout if model is None else model.timeout)
         self._inline_bytes = protocol.inline_bytes if self._encoding == "identity" else -1
+
+    def _echo(self, request_id: str | None) -> None:
+        self._request_id, self.headers = request_id, self._cors_lines
+        if request_id:
+            self.headers += b"x-request-id: %b\r\n" % request_id.encode()
+
+    @property
+    def can_be_relabelled(self) -> bool:
+        return (
+            type(self) is Plan and self.refusal is None
+        )  # A sidecar's plan forwards the labels it was made with.
+
+    def relabelled(self, labels: dict[str, str]) -> Plan:
+        """A copy for a request that differs only in these headers, which name or trace it."""
+        plan, head = object.__new__(Plan), self.head
+        plan.__dict__ = self.__dict__.copy()
+        plan.head = Head(head.method, head.path, head.query, head.headers | labels)
+        plan._echo(labels.get("x-request-id", self._request_id))
+        plan.protocol = self.protocol.relabelled(plan._request_id, plan.head.headers)
+        return plan
 
     def start(self, body: bytes, caller: Caller) -> None:
         """The caller is sent exactly one reply, perhaps before this returns."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +29,7 @@ class Service:
         self.refusal_watchers: list[Callable[..., None]] = []
         self.observer = Observer(self)
         self.unrouted = Meter()  # For requests that reached no model.
-        self.plans: dict[bytes, Plan] = {}  # By the bytes of their heads; the express lane fills it.
+        self.plans: dict[Hashable, Plan] = {}  # By their heads; the express lane fills it.
         self.generation = 0  # A plan from an earlier one is stale.
         self.leaving = False  # Readiness has dropped.
         self.closed = False  # New requests are refused.
