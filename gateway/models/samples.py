@@ -9,10 +9,9 @@ from urllib.parse import urlencode
 from msgspec import Struct
 
 from carpool.handlers import jsonio
+from carpool.handlers.item_types import ItemType
 
 from .served import ServedModel
-
-_MADE_UP = {"bool": "true", "int": "1", "float": "1.0", "str": "text", "list": "[]", "any": "1"}
 
 
 class Sample(Struct):
@@ -21,13 +20,14 @@ class Sample(Struct):
     query: str  # Required parameters, with a leading "?".
 
 
+def sample_query(model: ServedModel) -> str:
+    """Made-up values for the required parameters, with a leading "?" if there are any."""
+    required = {spec.name: _made_up(spec.schema) for spec in model.signature.parameters if spec.required}
+    return f"?{urlencode(required)}" if required else ""
+
+
 def sample_request(model: ServedModel) -> Sample | None:
-    required = {
-        spec.name: spec.schema.get("enum", [_MADE_UP[spec.kind]])[0]
-        for spec in model.signature.parameters
-        if spec.required
-    }
-    query = f"?{urlencode(required)}" if required else ""
+    query = sample_query(model)
     if model.options.example is not None:
         return Sample(*_encode(model.options.example), query)
     made_up = model.decoder.sample()
@@ -38,6 +38,14 @@ def sample_request(model: ServedModel) -> Sample | None:
         return Sample(content_type, value if isinstance(value, bytes) else None, query)
     many = model.options.batch_input and model.signature.inputs[0].kind == "json"
     return Sample(content_type, jsonio.dumps([value] if many else value), query)
+
+
+def _made_up(schema: dict[str, Any]) -> str:
+    try:
+        value = ItemType(schema).example()
+    except LookupError:
+        return "{}" if schema.get("type") == "object" else "VALUE"
+    return value if isinstance(value, str) else jsonio.dumps(value).decode()
 
 
 def _encode(example: Any) -> tuple[str, bytes]:

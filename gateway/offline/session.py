@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TextIO
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from carpool.handlers.contract import Decoded
 from carpool.handlers.errors import BadInput, MissingExtra
@@ -96,7 +96,7 @@ async def open_session(
 
 
 def _needed(registry: Registry, name: str | None) -> list[Target]:
-    """Of a repository or a config file, only the chosen model's highest version."""
+    """Only the chosen model and, of a repository, only its highest version."""
     inspect_folders(registry.settings)
     wanted = registry.catalogue.wanted(registry.settings)
     for broken, error in wanted.broken.items():
@@ -105,6 +105,8 @@ def _needed(registry: Registry, name: str | None) -> list[Target]:
     by_name = {target.name: target for target in wanted.targets}
     if None not in by_name:
         _check_choice([known for known in by_name if known], name)
+    elif name is not None and len(wanted.targets) == 1 and by_name[None].attribute is None:
+        return [structs.replace(by_name[None], attribute=name)]
     return [by_name[name]] if name in by_name else list(by_name.values())
 
 

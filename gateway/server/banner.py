@@ -6,35 +6,42 @@ import base64
 import mimetypes
 import shlex
 
-from ..models.samples import sample_request
+from ..models.samples import sample_query, sample_request
 from ..models.served import ServedModel
 from .service import Service
 
 _LONGEST_BODY = 4000
+_AS_JSON = ["-H", "content-type: application/json"]
+_FILE_KINDS = ("image", "audio", "bytes")
+_WHITE_PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZAAAAEUlEQVR42mP8z8DAwMQwaAkAswEBP25AfJYAAAAASUVORK5CYII="
+)
 
 
 def banner(service: Service, url: str) -> str:
     lines = [f"Carpool is ready at {url} (docs: {url}/docs)"]
-    key = "" if service.access.is_open else " -H 'x-api-key: YOUR_KEY'"
+    key = [] if service.access.is_open else ["-H", "x-api-key: YOUR_KEY"]
     for model in service.registry:
-        lines += ["", f"  {model.name}: POST {url}/{model.name}", f"    {curl_line(model, url)}{key}"]
+        start = ["curl", f"{url}/{model.name}{sample_query(model)}", *key]
+        start += ["--no-buffer"] if model.signature.streams else []
+        lines += ["", f"  {model.name}: POST {url}/{model.name}"]
+        lines += [f"    {shlex.join(start + body)}" for body in _bodies(model)]
     return "\n".join(lines) + "\n"
 
 
-def curl_line(model: ServedModel, url: str) -> str:
+def _bodies(model: ServedModel) -> list[list[str]]:
+    """curl's arguments: for a body that works as it stands if one can be had, and for the user's own file."""
     sample, inputs = sample_request(model), model.signature.inputs
-    command = ["curl", f"{url}/{model.name}{sample.query if sample else ''}"]
-    if model.signature.streams:
-        command.append("--no-buffer")
+    content_type = sample.content_type if sample else "application/json"
     if sample is not None and sample.body is not None and len(sample.body) <= _LONGEST_BODY:
         body = sample.body
-        if sample.content_type != "application/json":
+        if content_type != "application/json":
             body = b'{"b64":"%b"}' % base64.b64encode(body)
-        command += ["-H", "content-type: application/json", "-d", body.decode()]
-    elif len(inputs) > 1:
-        command += [word for spec in inputs for word in ("-F", f"{spec.name}=@YOUR_FILE")]
-    else:
-        content_type = sample.content_type if sample else "application/json"
-        file = f"@YOUR_FILE{mimetypes.guess_extension(content_type) or ''}"
-        command += ["-H", f"content-type: {content_type}", "--data-binary", file]
-    return shlex.join(command)
+        return [[*_AS_JSON, "-d", body.decode()]]
+    if len(inputs) > 1 and any(spec.kind in _FILE_KINDS for spec in inputs):
+        values = {spec.name: "@YOUR_FILE" if spec.kind in _FILE_KINDS else "VALUE" for spec in inputs}
+        return [[word for name, value in values.items() for word in ("-F", f"{name}={value}")]]
+    file = f"@YOUR_FILE{mimetypes.guess_extension(content_type) or ''}"
+    own = ["-H", f"content-type: {content_type}", "--data-binary", file]
+    takes_png = content_type.startswith("image/") and "png" in (inputs[0].options.get("formats") or ["png"])
+    return [[*_AS_JSON, "-d", f'{{"b64":"{_WHITE_PNG}"}}'], own] if takes_png else [own]

@@ -1,7 +1,7 @@
 import asyncio
 import io
 import multiprocessing
-import signal
+import socket
 import threading
 
 import numpy as np
@@ -13,7 +13,7 @@ import carpool
 from tests.serving import free_port, serving, wait_until, write
 
 MODELS = """
-    import carpool, numpy as np, pandas as pd
+    import carpool, numpy as np
     from PIL import Image
     from holding import hold
 
@@ -32,10 +32,6 @@ MODELS = """
     def double(x: np.ndarray):
         return x + x
 
-    @carpool.model(output_orient="split")
-    def table(rows: pd.DataFrame):
-        return rows
-
     @carpool.model
     def turn(images: list[Image.Image], label: list[str]):
         return [image.transpose(Image.Transpose.ROTATE_90) for image in images]
@@ -50,6 +46,14 @@ MODELS = """
             if letter == "_":
                 hold()
             yield [ValueError("unspeakable") if letter == "!" else letter * (200_000 if letter == "W" else 1)]
+"""
+# In a file of its own, so that only one worker imports pandas.
+TABLE = """
+    import carpool, pandas as pd
+
+    @carpool.model(output_orient="split")
+    def table(rows: pd.DataFrame):
+        return rows
 """
 ADD = """
     import carpool
@@ -70,7 +74,7 @@ def server(tmp_path_factory):
     for version in (1, 2):
         write(folder, f"models/add/{version}/model.py", ADD.format(version))
     flags = ("--allow-control", "--allow-model-upload", "--api-keys", "user", "--admin-key", "boss")
-    with serving(folder, "models", *flags, source=MODELS) as server:
+    with serving(folder, "models", write(folder, "table.py", TABLE), *flags, source=MODELS) as server:
         server.http.headers["x-api-key"] = "user"
         yield server
 
@@ -218,9 +222,10 @@ def test_the_async_client(server):
     assert asyncio.run(use()) == ([3, 4], ["a", "b"])
 
 
-def test_waiting_until_stopped(tmp_path):
-    with serving(tmp_path, "carpool.demo:shout") as server, carpool.Client(server.url) as client:
+def test_waiting_until_stopped():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = carpool.Client(f"127.0.0.1:{listener.getsockname()[1]}")
         assert "had not stopped" in str(refusal(client.wait_until_stopped, timeout=0.1))
-        server.process.send_signal(signal.SIGTERM)
+    with client:
         client.wait_until_stopped()
         assert not client.is_ready()

@@ -22,7 +22,7 @@ def echo(items, *, times: int = 1):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with serving(
-        tmp_path_factory.mktemp("lane"), source=MODELS, client_timeout_ms=600, keep_alive_ms=1500
+        tmp_path_factory.mktemp("lane"), source=MODELS, client_timeout_ms=400, keep_alive_ms=1000
     ) as s:
         yield s
 
@@ -82,6 +82,11 @@ def test_earlier_requests_are_answered_before_a_malformed_one(wire):
     wire.send(post("/echo", "good") + b"\x00garbage")
     assert wire.read().json() == "good"
     assert wire.read().status == 400
+
+
+def test_a_body_may_not_have_both_a_length_and_chunks(wire):
+    wire.send(head("/echo", "Content-Length: 1", "Transfer-Encoding: chunked") + b"1\r\n1\r\n0\r\n\r\n")
+    assert (wire.read().status, wire.rest()) == (400, b"")
 
 
 def test_a_remembered_head_still_obeys_its_length(wire):

@@ -119,7 +119,6 @@ def test_head_has_no_body(wire):
     [
         b"NONSENSE\r\n\r\n",
         head("/echo", "Content-Length: 3", "Content-Length: 4") + b"1234",
-        head("/echo", "Content-Length: 1", "Transfer-Encoding: chunked") + b"0\r\n\r\n",
         head("/echo", "Content-Length: -1"),
         head("/echo", "Transfer-Encoding: chunked") + b"zz\r\n",
     ],

@@ -2,20 +2,22 @@
 
 import base64
 import io
+import re
+import subprocess
 from functools import partial
 
 import pytest
 from PIL import Image
 
-from tests.serving import serving
+from tests.serving import serving, write
 
 MODELS = """
 from __future__ import annotations
-import asyncio
+import asyncio, datetime, enum, msgspec
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import carpool, numpy as np, pandas as pd
+import carpool, numpy as np
 from PIL import Image
 from holding import hold
 
@@ -49,20 +51,37 @@ def mean(rows: np.ndarray):
     return {"mean": rows.mean(axis=1), "kind": [rows.dtype.kind] * len(rows)}
 
 @carpool.model
+def size(images: list[Image.Image]):
+    return [list(image.size) for image in images]
+
+class Mode(enum.Enum):
+    FAST = "fast"
+
+@carpool.model
+def picky(
+    texts: list[str], *, mode: Mode, day: datetime.date, share: Annotated[float, msgspec.Meta(gt=0, lt=1)],
+    box: tuple[int, int], extra: dict, side: Literal["left"] | None,
+):
+    yield texts
+"""
+# In a file of its own, so that only one worker imports pandas.
+TABLE = """
+from typing import Annotated
+import carpool, pandas as pd
+from holding import hold
+
+@carpool.model
 def ratio(rows: Annotated[pd.DataFrame, carpool.Columns({"b": float, "a": float})]):
     if rows.a[0] == -1:
         hold()
     return pd.DataFrame({"ratio": rows.iloc[:, 0] / rows.iloc[:, 1]}).sort_values("ratio")
-
-@carpool.model
-def size(images: list[Image.Image]):
-    return [list(image.size) for image in images]
 """
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("models"), source=MODELS) as server:
+    folder = tmp_path_factory.mktemp("models")
+    with serving(folder, write(folder, "table.py", TABLE), source=MODELS) as server:
         yield server
 
 
@@ -165,6 +184,16 @@ def test_images_raw_in_forms_and_as_base64(server):
     instances = {"instances": [{"b64": base64.b64encode(png).decode()}]}
     assert server.post("/v1/models/size:predict", json=instances).json() == {"predictions": [[5, 3]]}
     assert server.post("/size", content=png[:40]).status_code == 400
+
+
+def test_the_banner_has_a_curl_line_that_works_for_each_model_whose_input_is_known(server):
+    Image.new("RGB", (5, 3)).save(server.folder / "YOUR_FILE.jpg")
+    write(server.folder, "YOUR_FILE.json", "[[1, 2]]")
+    lines = re.findall(r"curl .*", server.log)
+    assert sum("YOUR_FILE" not in line for line in lines) == 4
+    for line in lines:
+        ran = subprocess.run(f"{line} -s --noproxy '*'", shell=True, cwd=server.folder, capture_output=True)
+        assert (ran.returncode, b"error" in ran.stdout) == (0, False), (line, ran.stdout)
 
 
 def test_metrics_count_what_happened(server):

@@ -3,7 +3,6 @@ import base64
 import json
 import shutil
 import signal
-import subprocess
 import threading
 import zlib
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from carpool.config.settings import load_settings
 from carpool.errors import StartupError
 from carpool.models.registry import MAX_IDLE_METERS, Registry
 from carpool.models.repository import repository_of
-from tests.serving import CARPOOL, serving, wait_until, write
+from tests.serving import serving, wait_until, write
 
 TAGGER = """
     import carpool
@@ -323,5 +322,5 @@ def test_a_folder_that_is_amiss_says_how(tmp_path, files, cause):
 
 
 def test_a_folder_with_no_model_stops_start_up(tmp_path):
-    ended = subprocess.run([*CARPOOL, "serve", tmp_path, "--port", "0"], capture_output=True, text=True)
-    assert (ended.returncode, "NAME/VERSION/model.py" in ended.stderr) == (1, True)
+    with pytest.raises(StartupError, match=r"NAME/VERSION/model\.py"):
+        asyncio.run(Registry(load_settings([tmp_path], {})).start())

@@ -14,8 +14,7 @@ from PIL import Image
 from tests.serving import CARPOOL, write
 
 MODELS = """
-    import carpool, pandas as pd
-    from PIL import Image
+    import carpool
 
     print("loading")
 
@@ -29,10 +28,21 @@ MODELS = """
         return items
 
     @carpool.model
+    class Unwanted:
+        def __init__(self):
+            raise RuntimeError("only the model that is asked for should load")
+
+        def __call__(self, items): ...
+"""
+TABLE = """
+    import pandas as pd
+
     def table(rows: pd.DataFrame):
         return rows.assign(rows=len(rows))
+"""
+WIDTHS = """
+    from PIL import Image
 
-    @carpool.model
     def widths(images: list[Image.Image]):
         return [image.width for image in images]
 """
@@ -41,7 +51,8 @@ OBJECTS = {"in/a.json": b'"a"', "in/b.json": b'"b"', "in/c.txt": b"c"}
 
 @pytest.fixture
 def run(tmp_path):
-    write(tmp_path, "model.py", MODELS)
+    for name, source in {"model.py": MODELS, "table.py": TABLE, "widths.py": WIDTHS}.items():
+        write(tmp_path, name, source)
 
     def run(*arguments, **options):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
@@ -131,7 +142,7 @@ def test_every_kind_of_input_in_order_and_bad_ones_fail_alone(run, tmp_path, sto
 def test_a_table_is_cut_into_batches_and_keeps_its_index(run):
     rows = json.dumps({name: {"x": number} for number, name in enumerate("pqrst")})
     flags = ("--orient", "index", "--output-orient", "columns", "--batch-size", "2")
-    ended = run("model.py:table", "--input", rows, *flags)
+    ended = run("table.py:table", "--input", rows, *flags)
     assert (ended.returncode, lines(ended)[0]["rows"]) == (0, {"p": 2, "q": 2, "r": 2, "s": 2, "t": 1})
 
 
@@ -141,7 +152,7 @@ def test_images_with_a_progress_bar_and_names_that_stay_text(run, tmp_path):
     (tmp_path / "c.png").write_bytes((tmp_path / "a.png").read_bytes()[:40])
     screen, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm"}
-    ended = run("model.py:widths", "--input", "*.png", stderr=terminal, env=environment)
+    ended = run("widths.py:widths", "--input", "*.png", stderr=terminal, env=environment)
     os.close(terminal)
     shown = b""
     with open(screen, "rb", 0) as reader, suppress(OSError):
