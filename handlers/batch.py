@@ -167,6 +167,8 @@ def _json_values(results: Results, form: ReplyForm) -> list[Any] | None:
     if form.layout == "native":
         if form.accept and reply_format(form.accept) not in (ANY_FORMAT, media_types.JSON):
             return None
+        if "audio/" in form.accept:  # Clips inside the JSON take that format.
+            return None
         simple_types = _JSON_TYPES
     elif form.layout in ("rows", "columns") and not results.is_named:
         simple_types = JSON_SCALARS  # Bytes further in would need wrapping.

@@ -65,15 +65,14 @@ class SampleRate:
         object.__setattr__(self, "rate", checked_rate(self.rate))
 
 
-@dataclass(eq=False)
-class Audio:
+class Audio:  # Not a dataclass, which msgspec would write field by field instead of as a file.
     """A mono clip: float32 `samples` from -1 to 1, at `rate` samples a second."""
 
     samples: NDArray[np.float32]
     rate: int
 
-    def __post_init__(self) -> None:
-        samples: NDArray[Any] = np.asarray(self.samples)
+    def __init__(self, samples: Any, rate: int) -> None:
+        samples = np.asarray(samples)
         if samples.ndim == 2 and 1 in samples.shape:
             samples = samples.reshape(-1)
         if samples.ndim != 1:
@@ -83,7 +82,10 @@ class Audio:
         elif samples.dtype.kind not in "fiu" or (samples.dtype.kind != "f" and (abs(samples) > 1).any()):
             raise ValueError("audio samples are floats from -1 to 1, or an int16 array")
         self.samples = samples.astype(np.float32, copy=False)
-        self.rate = checked_rate(self.rate)
+        self.rate = checked_rate(rate)
+
+    def __repr__(self) -> str:
+        return f"Audio(samples={self.samples!r}, rate={self.rate})"
 
 
 def checked_rate(rate: Any) -> int:

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ from PIL import Image
 
 from carpool import Audio
 from carpool.handlers.errors import BadResult, NotAcceptable
+from carpool.handlers.forms import ReplyForm
 from carpool.handlers.media.writing import encode_media, media_to_base64, with_clips_as_files
+from tests.handlers.harness import Served
 from tests.handlers.media.samples import Handler, noise
 
 
@@ -62,3 +65,13 @@ def test_clips_inside_a_result_follow_accept():
     pytest.importorskip("av", reason="needs the audio extra")
     (entry,) = with_clips_as_files([{"label": "voice", "blob": Audio([0.0] * 8, 8000)}], "audio/wav")
     assert entry["label"] == "voice" and entry["blob"].startswith(b"RIFF")
+
+
+@pytest.mark.parametrize(("accept", "start"), [("", b"fLaC"), ("application/json, audio/wav", b"RIFF")])
+def test_a_clip_inside_json_is_a_file(accept, start):
+    pytest.importorskip("av")
+    model = Served(lambda rows: [{"clip": Audio(np.zeros(800), 8000)} for _ in rows], x=list)
+    request, form = model.read([1, 2], many=True), ReplyForm(accept=accept)
+    (reply,) = model.run(request, forms=[form])
+    assert base64.b64decode(json.loads(reply)[1]["clip"]).startswith(start)
+    assert model.run_in_pieces(request, 1, form) == reply
