@@ -228,8 +228,17 @@ def dumps(value: Any, nan_tokens: bool = False) -> bytes:
     except TypeError:  # Keys such as None, True and tuples.
         body = encode(plain(value))
     if nan_tokens and b"null" in body:
-        return json.dumps(plain(value), separators=(",", ":"), ensure_ascii=False, default=_base64).encode()
+        return encode(_with_nan_tokens(plain(value)))
     return body
+
+
+def _with_nan_tokens(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_with_nan_tokens, value))
+    if type(value) is dict:
+        return {key: _with_nan_tokens(item) for key, item in value.items()}
+    is_token = type(value) is float and not math.isfinite(value)
+    return msgspec.Raw(json.dumps(value).encode()) if is_token else value
 
 
 def _base64(data: bytes) -> str:
