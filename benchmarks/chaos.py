@@ -65,7 +65,7 @@ class Chaos:
             fault = self.chance.choice(list(FAULTS)) if self.chance.random() < 0.01 else ""
             add = n if self.chance.random() < 0.1 else 0
             body = json.dumps({"n": n, "fault": fault}).encode()[: -1 if fault == "garbled" else None]
-            head = f"POST /work?add={add} HTTP/1.1\r\nhost: x\r\nx-request-id: {n}\r\ncontent-length: {len(body)}"
+            head = f"POST /work?add={add} HTTP/1.1\r\nx-request-id: {n}\r\ncontent-length: {len(body)}"
             request = head.encode() + b"\r\n\r\n" + body
             if self.chance.random() < 0.005:
                 writer.write(request[: self.chance.choice([20, -3, None])])

@@ -102,7 +102,7 @@ class EventJob(Job, eq=False):
         else:
             plan.send_error(status, failure, caller)
 
-    def _send(self, result: Any, rows: int, headers: Mapping[str, str] | None) -> int:
+    def _send(self, result: Any, rows: int, headers: dict[str, str] | None) -> int:
         plan, caller = self.receiver
         data = plan.protocol.render_event(self.inference, result)
         self._open(rows, headers)
