@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +25,8 @@ REPLY_MARGIN_MS = 200  # Of an invocation's time, kept for sending a 504.
 
 _NOT_ON_LAMBDA = (*SOCKET_OPTIONS, "grace_ms", "reload", "ray", "max_workers", "cpus", "gpus", "devices")
 _TEXT_TYPES = ["text/", "application/json", "application/x-ndjson"]
+_MEDIA_TYPE = re.compile(r"\s*(images?|audio|video)/(?!svg)", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]++={0,2}\s*")
 
 
 def lambda_handler(*targets: Any, **options: Any) -> Handler:
@@ -73,8 +76,8 @@ class _Lambda:
             )
         with self._turn:
             asyncio.set_event_loop(self._loop)
-            whole = _complete(event, self._registry.sole(), _time_left_ms(context))
             try:
+                whole = _complete(event, self._registry.sole(), _time_left_ms(context))
                 reading = self._adapter.infer(whole, context)
                 reading.scope, reading.body  # noqa: B018 (both are made when read, and may raise)
             except ValueError as error:
@@ -89,19 +92,30 @@ def _time_left_ms(context: Any) -> int | None:
     return None if ask is None else max(1, int(ask()) - REPLY_MARGIN_MS)
 
 
+def _is_base64(event: Mapping[str, Any], content_type: str) -> bool:
+    """Hand-written events often leave the flag out, or give it as text."""
+    flag, body = str(event.get("isBase64Encoded")).lower() in ("true", "1"), event.get("body")
+    if flag or not isinstance(body, str) or not _MEDIA_TYPE.match(content_type):
+        return flag
+    if "\ufffd" in body:
+        raise ValueError("its binary body was read as text; add its type to the API's binaryMediaTypes")
+    return _BASE64.fullmatch(body) is not None
+
+
 def _complete(event: Mapping[str, Any], sole: ServedModel | None, time_left_ms: int | None) -> dict[str, Any]:
     """The event with all that the adapter reads, which consoles and direct callers leave out."""
     whole = dict(event)
     request = whole["requestContext"] = dict(event.get("requestContext") or {})
-    headers = whole["headers"] = {
-        name.lower(): str(value) for name, value in (event.get("headers") or {}).items()
-    }
+    if not isinstance(given := event.get("headers") or {}, Mapping):
+        raise ValueError("its headers must be an object")
+    headers = whole["headers"] = {name.lower(): str(one) for name, one in given.items() if one is not None}
     if time_left_ms is not None:
         headers.setdefault("x-timeout-ms", str(time_left_ms))
         if event.get("multiValueHeaders") and "elb" in request:  # There these replace the others.
             whole["multiValueHeaders"] = {"x-timeout-ms": [str(time_left_ms)], **event["multiValueHeaders"]}
     if not isinstance(event.get("body"), str | bytes | None):
         whole["body"] = json.dumps(event["body"])
+    whole["isBase64Encoded"] = _is_base64(whole, headers.get("content-type", ""))
 
     http = request.get("http") or {}
     method = http.get("method") or event.get("httpMethod") or "POST"

@@ -72,10 +72,14 @@ def turn(images: list[Image.Image]):
     return [image.transpose(Image.Transpose.ROTATE_90) for image in images]
 
 
+def size(files: list[bytes]):
+    return list(map(len, files))
+
+
 @pytest.fixture(scope="module")
 def handler():
     before = set(psutil.Process().children())
-    handler = carpool.lambda_handler(Counter, total, turn, cors_origins=["https://app.example"])
+    handler = carpool.lambda_handler(Counter, total, turn, size, cors_origins=["https://app.example"])
     assert set(psutil.Process().children()) == before
     return handler
 
@@ -113,6 +117,21 @@ def test_bad_input(handler, event):
     assert handler(event("/absent", "1"), None)["statusCode"] == 404
     with pytest.raises(ValueError, match="not an HTTP request"):
         handler({"source": "aws.events"}, None)
+
+
+def test_hand_written_events(handler):
+    def ask(path, body, headers=None, **more):
+        reply = handler({"path": path, "body": body, "headers": headers, **more}, None)
+        return json.loads(reply["body"])
+
+    for headers in None, {"Content-Type": "text/plain"}, {"Content-Type": None}:
+        assert ask("/total", "a, b\r\n1, 2\r\n", headers) == [3]
+    for kind in "image/png", "images/png":
+        assert ask("/size", base64.b64encode(png()).decode(), {"Content-Type": kind}) == len(png())
+    mangled = ask("/size", png().decode(errors="replace"), {"Content-Type": "image/png"})
+    assert "binaryMediaTypes" in mangled["error"]
+    assert ask("/counter", '"a"', isBase64Encoded="false") == "a"
+    assert "headers must be an object" in ask("/counter", '"a"', ["x"])["error"]
 
 
 def test_a_sole_model_answers_a_bare_event_within_the_time_left():
