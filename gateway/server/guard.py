@@ -16,28 +16,35 @@ from .asgi_inference import error_response, read_head
 from .cors import EXPOSED_HEADERS
 from .service import Service
 
+PathTest = Callable[[str], object]
+
 _HEALTH = re.compile(r"(/_carpool)?/(healthz|readyz)|/ping|/health|/v2/health/(live|ready)")
 
 
 def guarded(
-    app: ASGIApp, service: Service, is_health_check: Callable[[str], object] = _HEALTH.fullmatch
+    app: ASGIApp,
+    service: Service,
+    is_health_check: PathTest = _HEALTH.fullmatch,
+    is_own: PathTest = lambda path: True,
 ) -> ASGIApp:
-    app = _with_key(app, service, is_health_check)
+    """On a path that is not our own, Basic credentials belong to whoever answers it."""
+    app = _with_key(app, service, is_health_check, is_own)
     if service.options.cors_origins:
         app = _with_cors(app, service)
     return _with_access_log(app, service) if service.options.access_log else app
 
 
-def _with_key(app: ASGIApp, service: Service, is_health_check: Callable[[str], object]) -> ASGIApp:
+def _with_key(app: ASGIApp, service: Service, is_health_check: PathTest, is_own: PathTest) -> ASGIApp:
     async def with_key(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not service.access.is_open:
             head = read_head(scope)
             exempt = head.method in ("GET", "HEAD") and is_health_check(head.path)
+            basic = head.method == "GET" and bool(is_own(head.path))
             try:
                 if not exempt and service.route(head) is None:  # An inference route's plan checks its own.
-                    service.access.admit(_with_browser_key(head.method, head.headers))
+                    service.access.admit(_with_browser_key(head.headers) if basic else head.headers)
             except HttpError as error:
-                await error_response(error, basic=head.method == "GET")(scope, receive, send)
+                await error_response(error, basic=basic)(scope, receive, send)
                 return
         await app(scope, receive, send)
 
@@ -77,13 +84,13 @@ def _with_access_log(app: ASGIApp, service: Service) -> ASGIApp:
     return with_access_log
 
 
-def _with_browser_key(method: str, headers: dict[str, str]) -> dict[str, str]:
+def _with_browser_key(headers: dict[str, str]) -> dict[str, str]:
     """A browser can open a page only with Basic credentials, whose password is then taken as the key.
 
     It sends those unasked ever after, so they count for reading alone.
     """
     scheme, _, encoded = headers.get("authorization", "").partition(" ")
-    if method != "GET" or scheme.lower() != "basic":
+    if scheme.lower() != "basic":
         return headers
     try:
         password = base64.b64decode(encoded).decode().partition(":")[2]

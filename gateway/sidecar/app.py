@@ -36,4 +36,4 @@ def sidecar_app(sidecar: Sidecar) -> ASGIApp:
         except HttpError as error:
             await error_response(error)(scope, receive, send)
 
-    return guarded(app, sidecar, _HEALTH.fullmatch)
+    return guarded(app, sidecar, _HEALTH.fullmatch, is_own)

@@ -3,6 +3,7 @@ import json
 import socket
 from functools import partial
 
+import httpx
 import pytest
 
 from tests.gateway.sidecar.rig import ONE_CALL_AT_ONCE, in_one_batch, plain_upstream, predict, sidecar
@@ -259,6 +260,13 @@ def test_our_routes_are_under_one_prefix_and_all_but_health_need_the_key(front):
         200,
         200,
     ]
+
+
+def test_our_key_is_a_password_only_on_our_own_routes(front):
+    with httpx.Client(base_url=front.url, auth=("", "k"), trust_env=False) as browser:
+        own, passed = browser.get("/_carpool/ui"), browser.get("/calls")
+    assert (own.status_code, passed.status_code) == (200, 401)
+    assert "Basic" not in passed.headers["www-authenticate"]
 
 
 def test_a_deadline_and_a_departed_caller_never_reach_the_upstream(front, upstream):
