@@ -243,7 +243,7 @@ def warner(rows: list[dict], *, contexts: list[carpool.Context]):
 
 @pytest.mark.parametrize("lane", ["express", "asgi"])
 def test_a_caller_gets_only_its_own_warnings(tmp_path, lane):
-    with serving(tmp_path, source=WARNER, lane=lane) as server:
+    with serving(tmp_path, source=WARNER, lane=lane, max_wait_ms=0) as server:
 
         def ask(question, path="/"):
             return server.post(path, json={"question": question, "context": ""})

@@ -17,6 +17,7 @@ LAUNCHER = """
     from carpool.server.service import Service
 
     options = dict(port=0, grpc_port=0, allow_control=True, allow_shared_memory=True, max_body_bytes=8 << 20)
+    options["max_wait_ms"] = 0  # So that what is queued runs as one call, however slow the machine.
     settings = load_settings(["model.py", "spare.py"], options)
     run(Service(Registry(settings, in_process=True), ROUTES), build_app, banner)
 """

@@ -32,7 +32,7 @@ MODEL = """
 
 @pytest.fixture(scope="module")
 def locked(tmp_path_factory):
-    options = {"grpc_port": 0, "api_keys": "sesame", "grpc_streams": "mlserver"}
+    options = {"grpc_port": 0, "api_keys": "sesame", "grpc_streams": "mlserver", "max_wait_ms": 0}
     with serving(tmp_path_factory.mktemp("locked"), source=MODEL, **options) as started:
         started.http.headers.update(KEY)
         with grpc.insecure_channel(with_grpc(started).grpc) as started.channel:
