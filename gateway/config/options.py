@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,6 +17,8 @@ Count = Annotated[int, Meta(ge=1)]
 Duration = Annotated[float, Meta(gt=0, le=1e12)]
 Pause = Annotated[float, Meta(ge=0, le=1e12)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
+
+_SECRETS = ("api_keys", "admin_key")
 
 
 def says(description: str) -> Meta:
@@ -114,8 +116,11 @@ def check_options(
         if name == "example" or (name == "init" and isinstance(value, dict)):
             checked[name] = value
             continue
+        if isinstance(value, str) and get_origin(types[name].__origin__) is tuple:
+            value = (value,)
         try:
             checked[name] = msgspec.convert(value, types[name], strict=False)
         except msgspec.ValidationError as error:
-            raise StartupError(f"{where}: {name} cannot be {value!r}: {error}") from None
+            shown = "what was given" if name in _SECRETS else repr(value)
+            raise StartupError(f"{where}: {name} cannot be {shown}: {error}") from None
     return checked

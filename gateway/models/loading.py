@@ -94,12 +94,11 @@ def _import_file(path: Path, code: bytes | None) -> ModuleType:
     root, parts = path.parent, [path.stem.replace(".", "_")]
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root, parts = root.parent, [root.name, *parts]
-    if len(parts) > 1 and _is_taken(parts[0], root):
+    if len(parts) > 1 and parts[0] in (*sys.modules, *sys.stdlib_module_names) and _is_taken(parts[0], root):
         root, parts = path.parent, parts[-1:]
     if len(parts) > 1:
         # Its package for relative imports, and its own folder for those that a script would make.
-        sys.path.insert(0, str(root))
-        _add_folder(path)
+        sys.path[:] = [str(root), *sys.path, str(path.parent)]
         name = ".".join(parts).removesuffix(".__init__")
         if "." in name:
             importlib.import_module(name.rpartition(".")[0])
@@ -109,15 +108,11 @@ def _import_file(path: Path, code: bytes | None) -> ModuleType:
         name = parts[0]
         while _is_taken(name, root) or name in sys.modules:
             name += "_"
-        _add_folder(path)
+        # First, as for a script, unless the file would then hide a library, as calendar.py would.
+        sys.path.insert(len(sys.path) if _is_taken(path.stem, root) else 0, str(root))
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     return _execute(spec, code)
-
-
-def _add_folder(path: Path) -> None:
-    """First, as for a script, unless the file would then hide a library, as calendar.py or torch.py would."""
-    sys.path.insert(len(sys.path) if _is_taken(path.stem, path.parent) else 0, str(path.parent))
 
 
 def _is_taken(name: str, folder: Path) -> bool:

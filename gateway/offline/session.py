@@ -84,6 +84,10 @@ async def open_session(
     target: str, name: str | None, parameters: Iterable[str], options: Mapping[str, Any]
 ) -> AsyncIterator[Session]:
     settings = load_settings([target], {**options, **_UNHURRIED})
+    if (
+        settings.server.ray is None
+    ):  # What a model would reserve on a cluster is no reason not to try it here.
+        settings.overrides |= {"cpus": None, "gpus": 0}
     configure_logging(options.get("log_level", "warning"))
     registry = Registry(settings)
     try:

@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp
 
-from .plan import Plan
 from .service import Service
 
 if TYPE_CHECKING:
     from .connection import Connection
 
-_REMEMBERED_HEADS = 2048
-_LONGEST_REMEMBERED_HEAD = 4096
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
@@ -34,15 +31,6 @@ class Lane:
 
     def status_lines(self, status: int) -> bytes:
         return b"HTTP/1.1 %d %b\r\ndate: %b\r\n" % (status, _REASONS.get(status, b""), self._date)
-
-    def remember(self, head: bytes, plan: Plan, length: int) -> None:
-        """Clients repeat their heads, so the next request with these bytes need not be parsed."""
-        plans = self.service.plans
-        if len(head) <= _LONGEST_REMEMBERED_HEAD:
-            if len(plans) >= _REMEMBERED_HEADS:
-                plans.clear()
-            plan.length = length
-            plans[head] = plan
 
     async def keep_time(self) -> None:
         """The one timer for all connections, so that a request needs none of its own."""

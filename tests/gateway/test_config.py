@@ -94,6 +94,13 @@ def test_unknown_variables_and_keywords_name_the_nearest(monkeypatch):
         load_settings([], {})
 
 
+def test_one_string_may_stand_for_a_list_and_a_key_is_never_echoed():
+    assert load_settings([], {"api_keys": "secret"}).server.api_keys == ("secret",)
+    with pytest.raises(StartupError, match="api_keys cannot be") as caught:
+        load_settings([], {"api_keys": ["secret", None]})
+    assert "secret" not in str(caught.value)
+
+
 def test_the_variables_that_kubernetes_adds_are_not_options(monkeypatch):
     monkeypatch.setenv("CARPOOL_PORT", "tcp://127.0.0.1:80")
     monkeypatch.setenv("CARPOOL_SERVICE_HOST", "127.0.0.1")

@@ -23,7 +23,7 @@ MODELS = """
         print("running")
         return [KeyError("boom") if item == "boom" else [item, len(items), tag] for item in items]
 
-    @carpool.model
+    @carpool.model(gpus=1, cpus=2)
     def same(items: list):
         return items
 
