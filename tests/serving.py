@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[1]
 CARPOOL = [sys.executable, "-m", "carpool"]
 PATIENCE = 60
+_NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the usual authorities is slow.
 
 # Saved beside a test's models as holding.py. A model calls hold() to wait for Gate.release().
 HOLDING = """
@@ -91,7 +93,9 @@ class Server:
             stderr=self._log,
             start_new_session=True,
         )
-        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, limits=httpx.Limits(max_connections=None))
+        self.http = httpx.Client(
+            timeout=PATIENCE, verify=_NO_TRUST, trust_env=False, limits=httpx.Limits(max_connections=None)
+        )
         self._threads = ThreadPoolExecutor(128)
 
     @property
@@ -125,7 +129,9 @@ class Server:
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families(self.get("/_carpool/metrics").text)
+        lines = self.get("/_carpool/metrics").text.splitlines()
+        wanted = [line for line in lines if line.startswith((name + "{", name + " "))]
+        families = text_string_to_metric_families("\n".join(wanted))
         samples = (sample for family in families for sample in family.samples if sample.name == name)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
