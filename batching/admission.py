@@ -15,7 +15,7 @@ SHEDDING_SECONDS = 1.0  # How long a refusal marks the model as overloaded.
 SPARE = 0.125  # Of a call, for each of the first two calls ahead.
 # Grouped by length, a request overtakes older ones of other lengths. A queue that was kept as short as
 # first come, first served allows would also leave too few of each length to fill a call.
-SURELY_AHEAD = 0.3
+SURELY_AHEAD = 0.6
 
 TOO_LATE = Failure(Cause.REFUSED, "the model is too busy to answer before the deadline", retry_after=1.0)
 

@@ -80,6 +80,10 @@ class Cost:
         if padded > rows:
             mixed = padded > 1.5 * total
             self.mixed_calls += mixed
+            if mixed and self.measure is Measure.PADDED and self.trusted:
+                expected = self.curve.predict(padded)
+                if min(seconds, expected) > 2 * self.curve.predict(total):
+                    self.mixed_calls += ENOUGH_MIXED  # The padding was plainly paid for.
             # Kept by shape, so that a steady load cannot push out the calls that tell measures apart.
             shape = (rows.bit_length(), (padded // rows).bit_length(), mixed)
             self._samples.setdefault(shape, deque(maxlen=3)).append((size, max(seconds, 1e-6)))

@@ -10,7 +10,7 @@ from statistics import median_low
 BINS_PER_DOUBLING = 4
 SOLID = 3  # Samples after which a bin is believed.
 KNEE = 1.15  # The largest calls are this much dearer per unit than the best: stop at the best.
-AMORTIZED = 16  # Work that takes this many times the fixed cost gains little from growing.
+AMORTIZED = 24  # Work that takes this many times the fixed cost gains little from growing.
 LEAST_OVERHEAD = 5e-5  # What a call costs the front, even if the fit finds nothing.
 DRIFT = 1.3
 DRIFT_RUN = 6

@@ -17,8 +17,10 @@ RETURN_WINDOW = 0.9
 STAGGER = 1.5
 SHORTEST_WAIT = 2.5e-4  # Timers tick in milliseconds: a shorter wait that fails loses more than it can win.
 LIKELY = 0.85  # The share of callers that must have been coming back in time.
+UNLIKELY = 0.7  # Waiting stops only below this share, so that one pause does not end it.
 FRONT_BOUND = 0.2  # Answering takes this share of a call's time: the front sets the pace, not the model.
 LEAST_HALF = 16
+USUAL = 0.75  # The share of the recent crowd that is expected while other calls run.
 TURNAROUND = 1.5  # Answering a caller and reading its next request, over answering alone.
 WORTH_A_TRIAL = 0.15  # The share of the model's time that is fixed cost, which mixing lengths might save.
 
@@ -100,6 +102,7 @@ class Adaptive:
         self._owed = 0  # Callers just answered, who may send their next request at once.
         self._owed_key: object = None
         self._echo = 0.5  # The share of such callers that has been coming back within the window.
+        self._expecting = False
         self._front_share = self._fixed_share = 0.0
         self._front_bound = False
         self._answer_seconds = 0.0  # For one caller.
@@ -118,18 +121,20 @@ class Adaptive:
     def decide(self, now: float, queue: Queue, pool: Pool) -> Order | float:
         cost, front_bound = self._cost, self._front_bound
         queue.group_by_length(cost.pads and not cost.streams)
-        flow, level = next(queue.turns(1))
+        flow, level = queue.next_turn()
         lanes = flow.in_order(level)
         waiting, cap = queue.count - queue.held, self.cap(pool.max_rows)
         owed = self._still_owed(now, queue)
         if (
-            self._echo < LIKELY
+            not self._expecting
             or front_bound
             or self._overlap_wins(waiting + owed)
             or flow.key != self._owed_key
         ):
             owed = 0
         share = ceil((waiting + pool.running + owed) / pool.workers)
+        if pool.running and not owed:  # The first few requests of a burst must not take a worker each.
+            share = max(share, int(USUAL * self._crowd / pool.workers))
         if waiting < share and queue.rows < cap and len(queue.flows) == 1 and not (pool.hurry or front_bound):
             until = self._wait_until(queue, pool, lanes, owed, min(share, cap))
             if until > now:
@@ -195,6 +200,7 @@ class Adaptive:
         if back < self._owed and now < queue.mark:
             return self._owed - back
         self._echo += 0.1 * (min(back / self._owed, 1.0) - self._echo)
+        self._expecting = self._echo >= (UNLIKELY if self._expecting else LIKELY)
         self._owed = 0
         return 0
 

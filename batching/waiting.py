@@ -176,6 +176,12 @@ class Queue:
             for ticket in unsorted:
                 self.add(ticket)
 
+    def next_turn(self) -> tuple[Flow, int]:
+        if len(self._turns) > 1:
+            return next(self.turns(1))
+        ((level, flows),) = self._turns.items()
+        return next(iter(flows.values())), level
+
     def turns(self, most: int) -> Iterator[tuple[Flow, int]]:
         """Who is next, and at which priority: up to `most` keys of each. Keys take turns."""
         levels = sorted(self._turns)

@@ -252,3 +252,16 @@ def test_a_crowd_that_is_back_within_a_fixed_cost_shares_one_call():
         read()
     rig.run(1)
     assert set(rig.sizes[-20:]) == {256}
+
+
+def test_the_start_of_a_burst_does_not_take_a_worker_for_each_request():
+    rig = Rig(line(0.01, 5e-5), workers=4)
+    rig.learn()
+    for _ in range(3):
+        rig.batches.clear()
+        for _ in range(1000):
+            rig.send(0)
+            rig.run(2e-5)
+        rig.run(0.2)
+    assert rig.sizes[0] == 1
+    assert min(rig.sizes[1:4]) > 50
