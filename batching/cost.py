@@ -7,15 +7,18 @@ from collections.abc import Hashable
 from enum import IntEnum
 from math import inf, log
 
-from .curve import Curve, fit_line
+from .curve import NOTICEABLE, PAUSE, Curve, fit_line
 
 FIRST_ROWS = 32  # Allowed before anything is known.
-NOTICEABLE = 1e-3  # Seconds. Calls are not made smaller to save less than this.
 ENOUGH_MIXED = 4
 KEYS_KEPT = 256
 CLEARLY_CHEAPER = 0.6
+FAR_CHEAPER = 1 / 3
+MOST_PASSED_OVER = 32  # Calls in a row of keys whose cost is far from the curve's.
+BUSY_KEY_GAP = 8  # Calls. A far dearer key takes the curve over if two of its calls are this close.
 
 Size = tuple[int, int, int]  # A call's work by each Measure.
+Timed = tuple[Size, float]
 
 
 class Measure(IntEnum):
@@ -35,8 +38,11 @@ class Cost:
         self.mixed_calls = 0  # Calls in which padded size and total length differed clearly.
         self._rows = self._work = 0.0
         self._calls = 0
-        self._samples: dict[tuple[int, int, bool], deque[tuple[Size, float]]] = {}
-        self._last_calls: dict[Hashable, tuple[Size, float]] = {}  # By key, the least recent first.
+        self._samples: dict[tuple[int, int, bool], deque[Timed]] = {}
+        self._last_calls: dict[Hashable, Timed] = {}  # By key, the least recent first.
+        self._lesson: Timed | None = None  # The last call that the curve was to learn from.
+        self._lesson_key: Hashable = None
+        self._passed_over, self._since_dearer = 0, BUSY_KEY_GAP
 
     @property
     def trusted(self) -> bool:
@@ -50,11 +56,38 @@ class Cost:
     def of_size(self, size: Size) -> float:
         return self.curve.predict(size[self.measure])
 
-    def timed(self, key: Hashable, size: Size, seconds: float) -> None:
-        last_calls = self._last_calls
+    def timed(self, key: Hashable, size: Size, seconds: float) -> bool:
+        """Note a key's latest call. Returns whether the curve should learn from it."""
+        last_calls, call = self._last_calls, (size, seconds)
         if last_calls.pop(key, None) is None and len(last_calls) >= KEYS_KEPT:
             del last_calls[next(iter(last_calls))]
-        last_calls[key] = size, seconds
+        last_calls[key] = call
+        self._since_dearer += 1
+        if key != self._lesson_key and self._lesson and not self._fits_in(self._lesson, call):
+            self._passed_over += 1
+            return False
+        self._lesson_key, self._lesson, self._passed_over = key, call, 0
+        return True
+
+    def _fits_in(self, lesson: Timed, call: Timed) -> bool:
+        """The curve follows the dearest busy key: a cheap key's small calls would pass for its best size."""
+        if self._passed_over >= MOST_PASSED_OVER:
+            return True
+        if not self._is_far_cheaper(lesson, call):
+            return not self._is_far_cheaper(call, lesson)
+        busy, self._since_dearer = self._since_dearer <= BUSY_KEY_GAP, 0
+        if busy:
+            self._samples.clear()
+            self._start_over()
+        return busy
+
+    def _is_far_cheaper(self, call: Timed, other: Timed) -> bool:
+        at_least = other[1] * min(1.0, call[0][self.measure] / other[0][self.measure])
+        return other[1] > PAUSE and call[1] < FAR_CHEAPER * at_least
+
+    def _start_over(self) -> None:
+        self.curve = Curve()
+        self._rows = self._work = 0.0
 
     def knows(self, key: Hashable) -> bool:
         return key in self._last_calls
@@ -72,7 +105,7 @@ class Cost:
         curve = self.curve
         if self.streams or curve.ceiling == inf:
             return inf
-        return curve.ceiling * max(1.0, NOTICEABLE / curve.predict(curve.ceiling))
+        return curve.ceiling * max(1.0, curve.resolution / curve.predict(curve.ceiling))
 
     def learn(self, size: Size, seconds: float) -> None:
         rows, total, padded = size
@@ -113,15 +146,15 @@ class Cost:
         best = Measure(misfits.index(min(misfits)))
         if misfits[best] > 0.85 * misfits[self.measure] - 0.005:
             return False
-        self.measure, self.curve = best, Curve()
-        self._rows = self._work = 0.0
+        self.measure = best
+        self._start_over()
         for kept in self._samples.values():
             for size, seconds in kept:
                 self._add(size, seconds)
         return True
 
 
-def _misfit(samples: list[tuple[Size, float]], measure: Measure) -> float:
+def _misfit(samples: list[Timed], measure: Measure) -> float:
     fixed, slope = fit_line([(size[measure], seconds, 1.0) for size, seconds in samples])
     return sum(abs(log(seconds / (fixed + slope * size[measure]))) for size, seconds in samples) / len(
         samples

@@ -14,6 +14,9 @@ AMORTIZED = 24  # Work that takes this many times the fixed cost gains little fr
 LEAST_OVERHEAD = 5e-5  # What a call costs the front, even if the fit finds nothing.
 DRIFT = 1.3
 DRIFT_RUN = 6
+NOTICEABLE = 1e-3  # Seconds. Calls are not made smaller to save less than this.
+PAUSE = 0.02  # What a busy machine may add to any call. A few timings cannot tell that from the model's cost.
+SEASONED = 32 * PAUSE  # Seconds of calls after which they can. A call counts for a pause at most.
 FORGET_AFTER = 1024  # Calls. Sizes beyond the knee are then tried again.
 
 
@@ -67,10 +70,15 @@ class Curve:
         self._errors: deque[float] = deque(maxlen=64)
         self._surprises: list[float] = []
         self._calls = self._fitted_at = 0
-        self._unfitted_seconds = 0.0
+        self._experience = self._unfitted_seconds = 0.0
 
     def predict(self, work: float) -> float:
         return self.per_call + self.per_unit * work
+
+    @property
+    def resolution(self) -> float:
+        """The least saving, in seconds, that is worth a smaller call and can be believed."""
+        return NOTICEABLE if self._experience >= SEASONED else PAUSE
 
     def is_solid(self, work: float) -> bool:
         found = self._bins.get(round(BINS_PER_DOUBLING * log2(work)))
@@ -84,6 +92,7 @@ class Curve:
         seconds = max(seconds, 1e-6)
         self._calls += 1
         self._unfitted_seconds += seconds
+        self._experience += min(seconds, PAUSE)
         index = round(BINS_PER_DOUBLING * log2(work))
         found = self._bins.get(index)
         if found is None:

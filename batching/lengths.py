@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from math import inf
 
-from .cost import NOTICEABLE
 from .curve import Curve
 from .waiting import Lane
 
@@ -17,7 +16,7 @@ def cheapest_lanes(lanes: list[Lane], curve: Curve) -> list[Lane]:
     """Splits the lanes by length into the calls that cost least in all, and gives the first lane's call."""
     allowance: float = FIRST_ALLOWANCE
     if curve.per_unit or curve.reach:
-        allowance = WORTH_PADDING * max(curve.per_call, NOTICEABLE) / (curve.per_unit or 1e-18)
+        allowance = WORTH_PADDING * max(curve.per_call, curve.resolution) / (curve.per_unit or 1e-18)
     ranked = sorted(lanes, key=lambda lane: lane.longest)
     # For the shortest `stop` lanes: their least cost, and where the last of their calls then starts.
     least, starts = [0.0], [0]

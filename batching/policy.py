@@ -7,7 +7,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from .cost import ENOUGH_MIXED, FIRST_ROWS, NOTICEABLE, Cost, Size
+from .cost import ENOUGH_MIXED, FIRST_ROWS, Cost, Size
+from .curve import NOTICEABLE, PAUSE
 from .lengths import cheapest_lanes
 from .limits import Limits
 from .waiting import Flow, Lane, Queue
@@ -181,8 +182,9 @@ class Adaptive:
         curve, limits = cost.curve, self._limits
         self._fixed_share += 0.1 * (min(curve.per_call / max(seconds, 1e-6), 1.0) - self._fixed_share)
         # Grow by doubling, or straight to a size that is safe even if batching gains nothing.
-        safe = size[cost.measure] * limits.call_timeout / 8 / max(seconds, 1e-6)
-        work = min(max(2 * curve.reach, min(FIRST_ROWS * cost.row_work, safe)), cost.ceiling())
+        pace = size[cost.measure] / max(seconds, 1e-6)
+        leap = min(max(FIRST_ROWS * cost.row_work, pace * PAUSE), pace * limits.call_timeout / 8)
+        work = min(max(2 * curve.reach, leap), cost.ceiling())
         if curve.per_unit:
             longest_call = min(limits.call_timeout / 4, (limits.target_latency or inf) / 2)
             # Never so small that most of a call is its fixed cost: the queue would grow, and latency too.
@@ -229,9 +231,11 @@ class Adaptive:
         cost = self._cost
         if len(order.lanes) == 1:
             return
+        cheapest = cheapest_lanes(order.lanes, cost.curve)
         learning = cost.mixed_calls < ENOUGH_MIXED and self._trials < 4 * ENOUGH_MIXED
         if (
             cost.trusted
+            and len(cheapest) < len(order.lanes)
             and self._fixed_share > WORTH_A_TRIAL
             and self._orders % (4 if learning else 512) == 0
         ):
@@ -243,4 +247,4 @@ class Adaptive:
             telling = 2 * cost.curve.per_call / (cost.curve.per_unit or 1e-18)
             order.padded = max(min(order.padded, telling), 4 * order.lanes[0].longest)
         else:
-            order.lanes = cheapest_lanes(order.lanes, cost.curve)
+            order.lanes = cheapest

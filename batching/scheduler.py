@@ -103,8 +103,7 @@ class Scheduler:
         self.cost.streams |= call.streamed
         if self.isolation.groups and any(type(result) is not Failure for result in results):
             self.isolation.succeeded()
-        if timing.rows == call.size[0]:
-            self.cost.timed(call.key, call.size, now - call.started)
+        telling = timing.rows == call.size[0] and self.cost.timed(call.key, call.size, now - call.started)
         if call.kind is Kind.SEQUENCE:
             self.sequences.ran(tickets)
         elif call.kind is Kind.FRESH:
@@ -115,7 +114,7 @@ class Scheduler:
         answering_from = self.clock()
         if self.ledger.answer(tickets, results, timing):
             self.isolation.succeeded()
-            if call.kind is not Kind.WARM_UP and not call.streamed and timing.rows == call.size[0]:
+            if telling and call.kind is not Kind.WARM_UP and not call.streamed:
                 self.policy.learn(call.size, now - call.started, self.clock() - answering_from)
         self._report(call, timing)
         if self.idle or self.hurry:

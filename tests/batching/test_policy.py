@@ -265,3 +265,38 @@ def test_the_start_of_a_burst_does_not_take_a_worker_for_each_request():
         rig.run(0.2)
     assert rig.sizes[0] == 1
     assert min(rig.sizes[1:4]) > 50
+
+
+def test_lone_calls_of_a_cheap_key_do_not_hold_down_the_batches_of_a_dear_one():
+    rig = Rig(lambda rows: 0.002 if rows[0] == "cheap" else 0.1 + 0.005 * len(rows))
+
+    def keep_sending(key):
+        rig.send(key, key=key, then=lambda _: rig.loop.call_later(3e-4, keep_sending, key))
+
+    keep_sending("cheap")
+    rig.run(0.1)
+    for _ in range(32):
+        keep_sending("dear")
+    rig.run(20)
+    assert median([len(rows) for rows in rig.batches if rows[0] == "dear"][-20:]) >= 16
+
+
+def test_a_rare_dear_key_leaves_the_curve_to_the_busy_one():
+    rig = Rig(lambda rows: 0.5 if rows[0] == "dear" else 0.002 + 1e-5 * len(rows))
+    rig.clients(4)
+    for _ in range(5):
+        rig.run(0.7)
+        rig.send("dear", key="dear")
+    assert rig.batcher.snapshot().call_cost == pytest.approx(0.002, rel=0.1)
+
+
+@pytest.mark.parametrize("longest", [0, 30])
+@pytest.mark.parametrize("seed", range(10))
+def test_pauses_in_a_quick_models_first_calls_do_not_split_its_batches(seed, longest):
+    chance = random.Random(seed)
+    rig = Rig(lambda rows: 0.0015 + chance.choice([0, chance.expovariate(1 / 0.003)]))
+    for count in [1, 1, 1, 2, 2, 2, 4, 4, 4, 8, 3, 8, 16, 2, 5]:
+        for row in range(count):
+            rig.send(row, length=chance.randint(0, longest))
+        rig.run(1)
+        assert rig.sizes[-1] == count
