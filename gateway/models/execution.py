@@ -18,11 +18,12 @@ from carpool.handlers.errors import BadResult
 from carpool.handlers.forms import ReplyForm
 
 from ..errors import StartupError
+from .ahead import Ahead, SendsAhead, TokensForm
 from .context import Context
 from .failures import failure_from, fault_from, is_out_of_memory, model_failure
 from .generating import Generation, Link, Member, Progress
 from .parameters import typed_parameters
-from .remarks import WarnedForm, add_warnings, checked_headers, listening, messages
+from .remarks import KnowsDevice, WarnedForm, add_warnings, checked_headers, listening, messages
 from .signature import read_signature
 
 
@@ -60,6 +61,7 @@ class Executor:
         self.signature, annotations = read_signature(self._model)
         self._parameter_types = annotations.parameters
         self._handler = BatchHandler(self.signature.inputs, annotations.inputs)
+        self._compute_type = self._model.compute_type if isinstance(self._model, KnowsDevice) else None
         # Of the call in hand.
         self._contexts: dict[int, Context] = {}  # By payload.
         self._logged: list[logging.LogRecord] | None = None
@@ -89,6 +91,8 @@ class Executor:
                 return Answers([failure_from(joined.rejected[i]) for i in range(len(payloads))], 0)
             if self.signature.context is not None:
                 keywords[self.signature.context] = self._new_contexts(payloads, joined)
+            if isinstance(self._model, SendsAhead):
+                self._model.ahead = _ahead(payloads, joined, link)
             result = self._model(*joined.args, **keywords)
             if inspect.isawaitable(result):
                 result = self._loop.run(self._awaited(result))
@@ -126,7 +130,7 @@ class Executor:
 
     def _split(self, payloads: list[Payload], joined: Joined, result: Any) -> list[Any]:
         results = self._handler.split(joined, result)
-        if self.signature.context is not None or self._logged:
+        if self.signature.context is not None or self._logged or self._compute_type:
             results = [self._with_remarks(one, at, payloads[at][3]) for at, one in enumerate(results)]
         return [failure_from(one) if isinstance(one, BaseException) else one for one in results]
 
@@ -151,6 +155,8 @@ class Executor:
         except BadResult as error:
             return error
         if type(form) is WarnedForm:
+            if self._compute_type:
+                headers["x-compute-type"] = self._compute_type
             add_warnings(headers, [*messages(self._logged or ()), *(context.warnings if context else ())])
         return WithHeaders(result, headers) if headers else result
 
@@ -174,3 +180,12 @@ class Executor:
             return definition(**init)
 
         return self._loop.run(construct())
+
+
+def _ahead(payloads: list[Payload], joined: Joined, link: Link) -> Ahead | None:
+    listeners, row = {}, 0
+    for index in joined.kept:
+        if type(payloads[index][3]) is TokensForm:
+            listeners[row] = index
+        row += payloads[index][1]
+    return Ahead(link, listeners, joined.rows) if listeners else None

@@ -34,6 +34,12 @@ class WarnedForm(ReplyForm, frozen=True):
     """Asks for the request's warnings too. Whoever uses it must call `take_warnings`."""
 
 
+class KnowsDevice:
+    """A ready-made model that picks its own device, which its options therefore do not tell."""
+
+    compute_type: str
+
+
 @contextmanager
 def listening(records: list[logging.LogRecord]) -> Iterator[None]:
     """Collect the warnings that the code inside logs. They reach the log as before."""

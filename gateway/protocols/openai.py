@@ -41,6 +41,7 @@ class _Asked(Struct, gc=False):
     base64: bool
     dimensions: int | None
     token_ids: int
+    normalize: bool
 
 
 def bad_field(name: str, message: str) -> Failed:
@@ -117,7 +118,8 @@ class Embeddings(Protocol):
         else:
             request.pop("dimensions", None)
         request.pop("user", None)
-        asked = _Asked(encoding == "base64", dimensions, sum(map(len, rows)) if has_ids else 0)
+        token_ids = sum(map(len, rows)) if has_ids else 0
+        asked = _Asked(encoding == "base64", dimensions, token_ids, request.get("normalize") is not False)
         parameters = model.parameters.encode(request)
         return Inference(model, model.decoder.from_rows(rows), _TENSORS, self._terms, parameters, state=asked)
 
@@ -172,7 +174,7 @@ def _reply(inference: Inference, result: Any, tokens: int | None) -> Reply:
         ) from None
     if asked.dimensions is not None:
         try:
-            vectors = shortened(vectors, asked.dimensions)
+            vectors = shortened(vectors, asked.dimensions, asked.normalize)
         except BadInput as error:
             raise bad_field("dimensions", str(error)) from None
     if asked.base64:

@@ -39,10 +39,10 @@ def unit_length(vectors: Vectors) -> Vectors:
     return np.asarray(wide / np.where(lengths, lengths, 1), "<f4")
 
 
-def shortened(vectors: Vectors, dimensions: int) -> Vectors:
+def shortened(vectors: Vectors, dimensions: int, normalize: bool) -> Vectors:
     if dimensions > vectors.shape[1]:
         raise BadInput(f"dimensions is {dimensions}, but this model's vectors have {vectors.shape[1]}")
-    return unit_length(vectors[:, :dimensions])
+    return unit_length(vectors[:, :dimensions]) if normalize else vectors[:, :dimensions]
 
 
 def checked_dimensions(value: Any) -> int | None:

@@ -10,7 +10,8 @@ import transformers
 from msgspec import Meta
 
 from ..errors import StartupError
-from .hf_repository import Repository
+from ..models.remarks import KnowsDevice
+from .hf_repository import ONE_LOAD_AT_ONCE, Repository
 
 Row = TypeVar("Row")
 Count = Annotated[int, Meta(ge=1)]
@@ -20,7 +21,7 @@ ScoreFunction = Literal["sigmoid", "softmax", "none"]
 _UNUSED = ("pooler.", "masked_spec_embed", "num_batches_tracked")
 
 
-class Pretrained:
+class Pretrained(KnowsDevice):
     auto_class = "AutoModel"
 
     def __init__(
@@ -37,11 +38,13 @@ class Pretrained:
             raise StartupError(f"trust_remote_code is true or false, not {trust_remote_code!r}")
         self.repository, self.task = Repository(source, revision), task
         self.device = torch.device(device or _best_device())
+        self.compute_type = "cpu" if self.device.type == "cpu" else "gpu"
         # Half precision is slow on a CPU, and makes answers depend more on the batch.
         self._dtype = dtype or ("float32" if self.device.type == "cpu" else "auto")
         self.loading: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         transformers.logging.disable_progress_bar()
-        self.load()
+        with ONE_LOAD_AT_ONCE:
+            self.load()
 
     def load(self) -> None:
         self.config = self.part("AutoConfig")

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, Literal
 
-import torch
 import transformers
 
 from ..models.declaration import model
-from .hf_base import Count, in_passes
+from .hf_base import in_passes
 from .hf_sampling import SETTING_TYPES, Search, StopAtText, checked, cut_after_stop
 from .hf_text import Text, TextModel, Tokens, length_of
 from .signatures import with_keywords
 
 Truncation = Literal["do_not_truncate", "longest_first", "only_first", "only_second"]
 
-_COUNT_PADDING = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
 
-
-class _Writer(TextModel):
+class Writer(TextModel):
     default_new_tokens: int
 
     def load(self) -> None:
@@ -29,7 +25,7 @@ class _Writer(TextModel):
         # Lengths are always passed as counts of new tokens, which padding does not change.
         config.max_length = config.min_length = None
         ends = config.eos_token_id
-        self._ends = set(ends if isinstance(ends, list) else [ends])
+        self.ends = set(ends if isinstance(ends, list) else [ends])
         self.__signature__ = with_keywords(self.__call__, SETTING_TYPES)  # type: ignore[operator]
 
     def ignores_padding(self) -> bool:
@@ -52,97 +48,34 @@ class _Writer(TextModel):
         return max(0, min(most, first("min_new_tokens", "min_length", [given, own]) or 0)), most
 
     def generate(
-        self, inputs: dict[str, Any], start: int, search: Search, limits: tuple[int, int], **more: Any
+        self,
+        inputs: dict[str, Any],
+        start: int,
+        search: Search,
+        limits: tuple[int, int],
+        on_step: Any = None,
+        **more: Any,
     ) -> list[list[int]]:
         """Each row's new tokens, up to its end. Those of the prompt, `start` of them, are left out."""
+        criteria = [on_step] if on_step else []
         if stops := search.settings.get("stop"):
-            more["stopping_criteria"] = transformers.StoppingCriteriaList(
-                [StopAtText(self.tokenizer, stops, start)]
-            )
+            criteria.append(StopAtText(self.tokenizer, stops, start))
         output = self.network.generate(
             **inputs,
             **search.arguments(self.device),
             **more,
+            stopping_criteria=transformers.StoppingCriteriaList(criteria),
             min_new_tokens=limits[0],
             max_new_tokens=limits[1],
             pad_token_id=self.pad_id,
             return_dict_in_generate=False,
         )
         rows = output[:, start:].tolist()
-        return [
-            row[: next((at for at, token in enumerate(row) if token in self._ends), None)] for row in rows
-        ]
-
-
-@model(task="text-generation", max_batch_size=32)
-class TextGeneration(_Writer):
-    """Continues a text."""
-
-    auto_class = "AutoModelForCausalLM"
-    default_new_tokens = 100
-
-    def __call__(
-        self,
-        inputs: list[Text],
-        *,
-        return_full_text: bool = False,
-        truncate: Count | None = None,
-        details: bool = False,
-        decoder_input_details: bool = False,
-        **settings: Any,
-    ) -> list[Any]:
-        if details or decoder_input_details:
-            raise ValueError("this model gives the text alone, without details")
-        given = checked(settings)
-        search = Search(self.own, given)
-        pads = self.can_pad and not any(search.settings.get(name) for name in _COUNT_PADDING)
-        rows = [self._prompt(row["input_ids"][-(truncate or 0) :], given) for row in self.tokenize(inputs)]
-
-        def key(row: Any) -> Hashable:
-            return row["limits"], pads or length_of(row)
-
-        def run(some: list[Any]) -> list[str]:
-            batch = self.padded(some, left=True)
-            # Padded with its own first token, a row gives the repetition penalty nothing new to punish.
-            firsts = torch.tensor([row["input_ids"][:1] for row in some], device=self.device)
-            batch["input_ids"] = torch.where(batch["attention_mask"] == 1, batch["input_ids"], firsts)
-            written = self.generate(batch, batch["input_ids"].shape[1], search, some[0]["limits"])
-            return [self._continuation(row["input_ids"], new) for row, new in zip(some, written, strict=True)]
-
-        texts = in_passes(
-            rows, run, key, lambda row: length_of(row) + row["limits"][1], self.pass_tokens / search.beams
-        )
-        return [
-            text
-            if isinstance(text, Exception)
-            else {"generated_text": prompt * return_full_text + cut_after_stop(text, given.get("stop", []))}
-            for prompt, text in zip(inputs, texts, strict=True)
-        ]
-
-    def _prompt(self, ids: list[int], given: dict[str, Any]) -> Any:
-        if not ids and self.tokenizer.bos_token_id is None:
-            return ValueError("the text is empty")
-        ids = ids or [self.tokenizer.bos_token_id]
-        # A model's own max_length is mostly its whole window, which is no default for one reply.
-        own = {name: self.own[name] for name in ("max_new_tokens", "min_new_tokens") if name in self.own}
-        try:
-            return {"input_ids": ids, "limits": self.limits(given, own, len(ids), self.window - len(ids))}
-        except ValueError as error:
-            return error
-
-    def _continuation(self, prompt: list[int], new: list[int]) -> str:
-        def decode(ids: list[int]) -> str:
-            return str(
-                self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            )
-
-        # Decoded alone, the first new word would lose its leading space with some tokenizers.
-        before, whole = decode(prompt[-8:]), decode(prompt[-8:] + new)
-        return whole[len(before) :] if whole.startswith(before) else decode(new)
+        return [row[: next((at for at, token in enumerate(row) if token in self.ends), None)] for row in rows]
 
 
 @model(task="text2text-generation", max_batch_size=32)
-class TextToText(_Writer):
+class TextToText(Writer):
     """Writes a text in answer to another."""
 
     auto_class = "AutoModelForSeq2SeqLM"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from typing import Any
 from carpool.handlers.errors import MissingExtra
 
 from ..errors import StartupError
+
+# While transformers loads a model it patches its own classes and torch's, for every thread.
+ONE_LOAD_AT_ONCE = threading.RLock()
 
 
 class Repository:

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from ..errors import StartupError
-from .hf_repository import Repository
+from .hf_repository import ONE_LOAD_AT_ONCE, Repository
 
 _CLASSES = {
     "text-classification": "hf_classification.TextClassification",
@@ -23,7 +23,7 @@ _CLASSES = {
     "summarization": "hf_generation.Summarization",
     "translation": "hf_generation.Translation",
     "text2text-generation": "hf_generation.TextToText",
-    "text-generation": "hf_generation.TextGeneration",
+    "text-generation": "hf_continuation.TextGeneration",
     "image-classification": "hf_vision.ImageClassification",
     "object-detection": "hf_vision.ObjectDetection",
     "automatic-speech-recognition": "hf_speech.SpeechRecognition",
@@ -50,7 +50,8 @@ def class_for(name: str, init: Mapping[str, Any]) -> tuple[type, str]:
         cause = f"{name} has the task {task!r}" if task else f"cannot tell the task of {name}"
         raise StartupError(f'{cause}; set init = {{ task = "..." }} to one of: {", ".join(_CLASSES)}')
     module, _, attribute = _CLASSES[task].partition(".")
-    return getattr(import_module(f"{__package__}.{module}"), attribute), task
+    with ONE_LOAD_AT_ONCE:
+        return getattr(import_module(f"{__package__}.{module}"), attribute), task
 
 
 def detect_task(repository: Repository) -> str | None:

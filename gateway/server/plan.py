@@ -68,9 +68,8 @@ class Plan:
 
     @property
     def can_be_relabelled(self) -> bool:
-        return (
-            type(self) is Plan and self.refusal is None
-        )  # A sidecar's plan forwards the labels it was made with.
+        # A sidecar's plan forwards the labels it was made with.
+        return type(self) is Plan and self.refusal is None
 
     def relabelled(self, labels: dict[str, str]) -> Plan:
         """A copy for a request that differs only in these headers, which name or trace it."""

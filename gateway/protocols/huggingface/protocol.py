@@ -16,6 +16,7 @@ from carpool.handlers.errors import BadInput, TooLarge
 from carpool.handlers.forms import ReplyForm
 
 from ...errors import HttpError
+from ...models.ahead import TokensForm
 from ...models.job import Inference
 from ...models.registry import Registry
 from ...models.remarks import WarnedForm, take_warnings
@@ -30,11 +31,10 @@ from .results import Asked, shape, shape_vectors, token_of
 from .tasks import TASKS, Task
 from .validation import Problems, mismatch, parameter_problems, refuse
 
-_VALUES = ReplyForm("values")
+_TOKENS = TokensForm("values")
 _WARNED_VALUES = WarnedForm("values")
-_TENSORS = ReplyForm("tensors")
+_TENSORS = WarnedForm("tensors")
 _AS_IT_IS = WarnedForm("native", media_types.JSON)
-_JSON = ReplyForm("native", media_types.JSON)
 _TEXT, _COMPARISON = TASKS["feature-extraction"], TASKS["sentence-similarity"]
 
 # Some clients send these unasked. Switched off, they mean the same as a model that lacks them.
@@ -92,7 +92,7 @@ class InferenceApi(Protocol):
         if asked.repeats_prompt or task.gives == "conversation":
             asked.rows = rows
         asked.size = size_header(model, task, rows, decoded)
-        form = _VALUES if streams else self._form
+        form = _TOKENS if streams else self._form
         if asked.compares or asked.normalize or asked.dimensions:
             if decoded.rows > MAX_TEXTS + asked.compares:
                 raise TooLarge(f"the request has over {MAX_TEXTS} texts to compare, shorten or normalise")
@@ -137,6 +137,8 @@ class InferenceApi(Protocol):
         elif task is _TEXT:
             if type(direction := parameters.get("truncation_direction")) is str:
                 parameters["truncation_direction"] = direction.lower()  # Older clients capitalise it.
+            if "dimensions" in own:
+                asked.normalize = parameters.get("normalize") is not False
             if "normalize" in own:
                 asked.normalize = self._flag(parameters, "normalize")
             if "dimensions" in own:
@@ -185,16 +187,28 @@ class InferenceApi(Protocol):
         return reply
 
     def render_event(self, inference: Inference, chunk: Any) -> bytes | None:
-        token, pieces = token_of(chunk[0]), inference.state.pieces
+        (value,), pieces = chunk, inference.state.pieces
+        if type(value) is dict and (key := inference.state.task.text_key) in value:
+            value = value | {"generated_text": value[key]}
+        if not self.model.signature.streams and type(value) is dict and "generated_text" in value:
+            inference.state.whole = value
+            if pieces:  # Its tokens came ahead of it.
+                return None
+        token = token_of(value)
         pieces.append("" if token["special"] else token["text"])
         return jsonio.dumps({"index": len(pieces), "token": token, "generated_text": None, "details": None})
 
     def render_last_event(self, inference: Inference) -> bytes | None:
         asked = inference.state
         prompt = asked.rows[0] if asked.repeats_prompt and type(asked.rows[0]) is str else ""
-        token, text = token_of({"text": "", "special": True}), prompt + "".join(asked.pieces)
+        whole = asked.whole or {"generated_text": "".join(asked.pieces)}
         return jsonio.dumps(
-            {"index": len(asked.pieces) + 1, "token": token, "generated_text": text, "details": None}
+            {
+                "index": len(asked.pieces) + 1,
+                "token": token_of({"text": "", "special": True}),
+                "generated_text": prompt + whole["generated_text"],
+                "details": whole.get("details"),
+            }
         )
 
     @staticmethod
@@ -221,4 +235,4 @@ def _form_for(task: Task, accept: str) -> ReplyForm:
         return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files]))
     if task.gives == "clips":
         return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files, "audio/flac"]))
-    return {"any": _AS_IT_IS, "vectors": _JSON}.get(task.gives, _WARNED_VALUES)
+    return _AS_IT_IS if task.gives in ("any", "vectors") else _WARNED_VALUES

@@ -32,6 +32,7 @@ class Asked(Struct, gc=False):
     dimensions: int | None = None
     compares: bool = False  # The first vector with each of the others.
     pieces: list[str] = []  # Of a stream, so far.
+    whole: dict[str, Any] | None = None  # The result that ends a stream, if the model is no generator.
 
 
 def shape(asked: Asked, results: list[Any], single: bool, nested: bool) -> Any:
@@ -58,7 +59,7 @@ def shape(asked: Asked, results: list[Any], single: bool, nested: bool) -> Any:
 def shape_vectors(asked: Asked, outputs: Any, single: bool) -> Any:
     vectors = vectors_of(outputs)
     if asked.dimensions is not None:
-        vectors = shortened(vectors, asked.dimensions)
+        vectors = shortened(vectors, asked.dimensions, asked.normalize)
     elif asked.normalize or asked.compares:
         vectors = unit_length(vectors)
     if asked.compares:

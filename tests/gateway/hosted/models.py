@@ -9,6 +9,7 @@ from msgspec import Meta
 from PIL import Image
 
 import carpool
+from carpool.models.remarks import KnowsDevice
 
 Images = list[Image.Image]
 Clips = list[carpool.Audio]
@@ -211,6 +212,17 @@ def models():
     async def _(files: list[bytes]):
         logging.getLogger("grumbler").warning("%d bytes are few", len(files[0]))
         return ["heard"] * len(files)
+
+    @serves("feature-extraction", "placed")
+    class Placed(KnowsDevice):
+        compute_type = "gpu"
+
+        def __call__(self, texts: list[str], *, normalize: bool = False):
+            return list(map(vector, texts))
+
+    @serves("summarization", "shaped")
+    def _(texts: list[str]):
+        return [{"summary_text": text[:3]} for text in texts]
 
     @serves(None, "echo")
     def _(items: list):

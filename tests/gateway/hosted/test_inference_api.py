@@ -204,6 +204,20 @@ def test_compute_headers(post):
     assert post("audio-classification", content=wav(0.25, 8000)).headers["x-compute-audio-length"] == "0.25"
 
 
+def test_a_model_that_picks_its_device_names_it(post, hosted):
+    for body in {"inputs": "a"}, {"inputs": ["a"] * 300}, {"inputs": "a", "dimensions": 1}:
+        assert post("placed", body).headers.get_list("x-compute-type") == ["gpu"]
+    assert "x-compute-type" not in hosted.post("/placed", json="a").headers
+
+
+def test_shortened_vectors_keep_their_scale_if_asked(post, hosted):
+    for name in "feature-extraction", "placed":
+        assert post(name, {"inputs": "xxa", "dimensions": 2, "normalize": False}).json() == [3, 1]
+        assert post(name, {"inputs": "xxa", "dimensions": 1}).json() == [1]
+    body = {"model": "placed", "input": "xxa", "dimensions": 2, "normalize": False}
+    assert hosted.post("/v1/embeddings", json=body).json()["data"][0]["embedding"] == [3, 1]
+
+
 def test_the_lora_header_is_a_parameter(post):
     (reply,) = post("text2text-generation", {"inputs": "a"}, headers={"lora": "org/style"}).json()
     assert reply == {"generated_text": "a {'lora_adapter': 'org/style'}"}

@@ -79,6 +79,7 @@ def test_streaming(client):
     assert (first.token.id, first.token.text, first.token.logprob) == (5, "hi", -0.5)
     assert last.generated_text == "gohi"
     assert "".join(client("summarization").text_generation("abcdef", stream=True)) == "abc"
+    assert "".join(client("shaped").text_generation("abcdef", stream=True)) == "abc"
     broken = client("text-generation").text_generation("stop", stream=True)
     assert next(broken) == " 0"
     with pytest.raises(TextGenerationError, match="no more"):

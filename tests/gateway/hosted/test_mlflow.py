@@ -117,6 +117,7 @@ def test_probes(hosted):
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(300)
 def test_mlflows_own_client(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     scoring = pytest.importorskip("mlflow.pyfunc.scoring_server.client", reason="needs mlflow-skinny")

@@ -11,7 +11,7 @@ from tests.serving import ROOT, serving
 
 pytest.importorskip("sklearn", reason="needs the sklearn extra")
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
 
 EXAMPLES = ROOT / "examples"
 

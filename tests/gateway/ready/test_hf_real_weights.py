@@ -11,7 +11,7 @@ from carpool.errors import StartupError
 from tests.gateway.ready.hub import assert_close, libraries, passes_of, served
 from tests.handlers.media.samples import Handler, noise
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = [

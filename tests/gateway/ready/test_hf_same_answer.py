@@ -8,9 +8,10 @@ import pytest
 
 from carpool import Audio
 from carpool.errors import StartupError
+from carpool.models.ahead import Ahead
 from tests.gateway.ready.hub import assert_close, libraries, passes_of, served
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
 TEXTS = ["a b", "c d e f g h i j k l", "z", "q r s t"]
@@ -150,6 +151,38 @@ def test_generation(tiny, settings):
     rows = TEXTS if "max_length" in settings else [*TEXTS, nearly_full]
     assert any(row["generated_text"] for row in batched(model, rows, **{"max_new_tokens": 12} | settings))
     assert [type(row) for row in model([LONG, "a"], max_new_tokens=1)] == [ValueError, dict]
+
+
+class Listener:
+    def __init__(self):
+        self.reports = []
+
+    def report(self, progress):
+        self.reports.append(progress)
+
+    def abandoned(self):
+        return False
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 2.0, "seed": 7}, {"stop": list("abcdefgh")}])
+def test_tokens_add_up_to_the_text_and_each_stream_ends_with_its_own_row(tiny, settings):
+    model, link = tiny("GPT2LMHeadModel", eos_token_id=0, bos_token_id=2), Listener()
+    plain = model(TEXTS, max_new_tokens=12, **settings)
+    results = batched(model, TEXTS, max_new_tokens=12, details=True, **settings)
+    for result, expected in zip(results, plain, strict=True):
+        texts = [token["text"] for token in result["details"]["tokens"] if not token["special"]]
+        assert "".join(texts) == result["generated_text"] == expected["generated_text"]
+    model.ahead = Ahead(link, {1: 5, 3: 6}, len(TEXTS))
+    assert model(TEXTS, max_new_tokens=12, details=True, **settings) == results
+    for row, payload in model.ahead.listeners.items():
+        tokens = results[row]["details"]["tokens"]
+        sent = [dict(report.chunks)[payload] for report in link.reports[: len(tokens)]]
+        assert sent == [[{"token": token}] for token in tokens]
+        assert dict(link.reports[len(tokens) - 1].ended)[payload] == [results[row]]
+    model.ahead.abandoned = lambda: True
+    with passes_of(model.network) as passes:
+        model(TEXTS, min_new_tokens=12, max_new_tokens=12)
+    assert len(passes) <= 2
 
 
 def test_summaries(tiny):

@@ -5,7 +5,7 @@ import pytest
 from tests.gateway.sidecar.rig import predict, sidecar
 from tests.serving import ROOT, Server, free_port, serving, write
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
 pytest.importorskip("sklearn")
 
 SETOSA, VIRGINICA = [5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]

@@ -9,7 +9,7 @@ from tests.gateway.sidecar.forest_servers import FEATURES
 from tests.gateway.sidecar.rig import sidecar
 from tests.serving import serving, wait_until, write
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
 
 ROWS = np.random.default_rng(0).normal(size=(300, len(FEATURES))).tolist()
 
