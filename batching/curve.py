@@ -13,6 +13,7 @@ KNEE = 1.15  # The largest calls are this much dearer per unit than the best: st
 AMORTIZED = 24  # Work that takes this many times the fixed cost gains little from growing.
 LEAST_OVERHEAD = 5e-5  # What a call costs the front, even if the fit finds nothing.
 DRIFT = 1.3
+MISFIT = 2.0
 DRIFT_RUN = 6
 NOTICEABLE = 1e-3  # Seconds. Calls are not made smaller to save less than this.
 PAUSE = 0.02  # What a busy machine may add to any call. A few timings cannot tell that from the model's cost.
@@ -100,11 +101,14 @@ class Curve:
         young = len(found.rates) < SOLID
         surprise = 1.0 if young else seconds / (work * found.rate)
         if self.reach and work <= 1.25 * self.ceiling:
-            self._errors.append(seconds / self.predict(work))
+            self._errors.append(error := seconds / self.predict(work))
+            # A changed speed changes the sizes in use, and new sizes have no past to differ from.
+            if work <= self.reach and not 1 / MISFIT < error < MISFIT:
+                surprise = error
         found.works.append(work)
         found.rates.append(seconds / work)
         found.seen = self._calls
-        drifted = not young and self._follow_drift(surprise)
+        drifted = (not young or surprise != 1) and self._follow_drift(surprise)
         # Fitting takes tens of microseconds, so a quick model is refitted less often.
         due = self._unfitted_seconds > 0.05 or self._calls - self._fitted_at >= 64
         if young or drifted or (due and not self._surprises):
@@ -139,6 +143,9 @@ class Curve:
         solid = [b for b in bins if len(b.rates) >= SOLID]
         self.reach, self.ceiling = solid[-1].work if solid else 0.0, inf
         if solid:
+            longest = [b.work * b.rate for b in solid[-2:]]
+            if len(longest) == 2 and longest[1] > PAUSE and longest[0] > PAUSE / 4:  # More than pauses.
+                self._experience = SEASONED
             best = min(solid, key=lambda b: b.rate)
             if solid[-1].rate > KNEE * best.rate:
                 self.ceiling = best.work

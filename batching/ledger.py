@@ -49,9 +49,9 @@ class Ledger:
         if self.drop(ticket):
             turn_away(ticket, failure)
 
-    def answer(self, tickets: Sequence[Ticket], results: Sequence[Any], timing: Timing) -> int:
-        """End running tickets. Returns how many succeeded."""
-        succeeded, discard, by_id = 0, self.unsorted.discard, self._sorted
+    def answer(self, tickets: Sequence[Ticket], results: Sequence[Any], timing: Timing) -> None:
+        """End running tickets."""
+        discard, by_id = self.unsorted.discard, self._sorted
         for ticket, result in zip(tickets, results, strict=True):
             if ticket._place is None:
                 continue
@@ -63,11 +63,9 @@ class Ledger:
                 if type(result) is Failure:
                     ticket.fail(result)
                 else:
-                    succeeded += 1
                     ticket.succeed(result, timing)
             except Exception:
                 log.exception("could not deliver an answer")
-        return succeeded
 
     def expire(self, now: float) -> None:
         heap, by_id = self._heap, self._sorted

@@ -101,7 +101,8 @@ class Scheduler:
         self._rests.pop(call.worker, None)
         self.cap.fitted(now, timing.rows)
         self.cost.streams |= call.streamed
-        if self.isolation.groups and any(type(result) is not Failure for result in results):
+        worked = any(type(result) is not Failure for result in results)
+        if worked and self.isolation.groups:
             self.isolation.succeeded()
         telling = timing.rows == call.size[0] and self.cost.timed(call.key, call.size, now - call.started)
         if call.kind is Kind.SEQUENCE:
@@ -112,7 +113,8 @@ class Scheduler:
         if self.queue.count:
             self._advance()  # The model works on the next batch while this one is answered.
         answering_from = self.clock()
-        if self.ledger.answer(tickets, results, timing):
+        self.ledger.answer(tickets, results, timing)
+        if worked:  # Even if every caller's deadline has passed: that call has the most to teach.
             self.isolation.succeeded()
             if telling and call.kind is not Kind.WARM_UP and not call.streamed:
                 self.policy.learn(call.size, now - call.started, self.clock() - answering_from)

@@ -300,3 +300,11 @@ def test_pauses_in_a_quick_models_first_calls_do_not_split_its_batches(seed, lon
             rig.send(row, length=chance.randint(0, longest))
         rig.run(1)
         assert rig.sizes[-1] == count
+
+
+def test_calls_that_outlast_all_their_callers_are_learned_from():
+    rig = Rig(line(0.005, 0.0002))
+    rig.learn()
+    rig.seconds = line(0.005, 0.005)  # A full batch now takes five times the deadline.
+    requests = poisson(rig, 600, 20, timeout=0.25)
+    assert sum(request.cause is None for request in requests[-3000:]) > 0.8 * 200 * 5
