@@ -14,6 +14,7 @@ AMORTIZED = 24  # Work that takes this many times the fixed cost gains little fr
 LEAST_OVERHEAD = 5e-5  # What a call costs the front, even if the fit finds nothing.
 DRIFT = 1.3
 MISFIT = 2.0
+APART = 1.9
 DRIFT_RUN = 6
 NOTICEABLE = 1e-3  # Seconds. Calls are not made smaller to save less than this.
 PAUSE = 0.02  # What a busy machine may add to any call. A few timings cannot tell that from the model's cost.
@@ -42,19 +43,20 @@ def fit_line(points: Sequence[tuple[float, float, float]]) -> tuple[float, float
 class _Bin:
     """Recent calls of about one size. Medians shrug off a slow first call or a pause."""
 
-    __slots__ = ("rate", "rates", "seen", "work", "works")
+    __slots__ = ("guessed", "rate", "rates", "seen", "work", "works")
 
     def __init__(self) -> None:
         self.works: deque[float] = deque(maxlen=15)
         self.rates: deque[float] = deque(maxlen=15)  # Seconds per unit of work.
         self.work = self.rate = 0.0
         self.seen = 0
+        self.guessed = False  # Rescaled, and not timed since.
 
     def summarize(self) -> None:
         self.work, self.rate = median_low(self.works), median_low(self.rates)
 
-    def restart(self, rate: float) -> None:
-        count = min(len(self.rates), SOLID)
+    def restart(self, rate: float, *, guessed: bool) -> None:
+        count, self.guessed = 1 if guessed else min(len(self.rates), SOLID), guessed
         self.rates.clear()
         self.rates.extend([rate] * count)
         self.rate = rate
@@ -96,7 +98,7 @@ class Curve:
         self._experience += min(seconds, PAUSE)
         index = round(BINS_PER_DOUBLING * log2(work))
         found = self._bins.get(index)
-        if found is None:
+        if found is None or found.guessed:
             found = self._bins[index] = _Bin()
         young = len(found.rates) < SOLID
         surprise = 1.0 if young else seconds / (work * found.rate)
@@ -117,7 +119,7 @@ class Curve:
         return False
 
     def _follow_drift(self, surprise: float) -> bool:
-        """When the model's speed changes, sizes that are not in use change with it."""
+        """When the model's speed changes, sizes that are not in use are guessed to change with it."""
         run = self._surprises
         if 1 / DRIFT < surprise < DRIFT or (run and (run[0] > 1) != (surprise > 1)):
             run.clear()
@@ -127,7 +129,8 @@ class Curve:
             return False
         factor = median_low(run)
         for b in self._bins.values():
-            b.restart(b.rates[-1] if b.seen > self._calls - DRIFT_RUN else b.rate * factor)
+            in_use = b.seen > self._calls - DRIFT_RUN
+            b.restart(b.rates[-1] if in_use else b.rate * factor, guessed=not in_use)
         run.clear()
         self._errors.clear()
         return True
@@ -141,6 +144,11 @@ class Curve:
         self._fitted_at, self._unfitted_seconds = self._calls, 0.0
         bins = [b for _, b in sorted(self._bins.items())]
         solid = [b for b in bins if len(b.rates) >= SOLID]
+        # A slope means something only between sizes that are well apart.
+        sloped = bool(solid) and solid[-1].work >= APART * solid[0].work
+        if sloped:  # The curve's shape may have changed with its speed.
+            self._bins = {index: b for index, b in self._bins.items() if not b.guessed}
+            bins = [b for b in bins if not b.guessed]
         self.reach, self.ceiling = solid[-1].work if solid else 0.0, inf
         if solid:
             longest = [b.work * b.rate for b in solid[-2:]]
@@ -152,8 +160,7 @@ class Curve:
         self.per_call, self.per_unit = fit_line(
             [(b.work, b.work * b.rate, len(b.rates)) for b in bins if b.work <= 1.25 * self.ceiling]
         )
-        # A slope means something only between sizes that are well apart.
-        if self.per_unit and solid and self.reach >= 2 * solid[0].work:
+        if self.per_unit and sloped:
             overhead = max(self.per_call, LEAST_OVERHEAD)
             self.ceiling = min(self.ceiling, AMORTIZED * overhead / self.per_unit)
         errors = sorted(self._errors)

@@ -308,3 +308,12 @@ def test_calls_that_outlast_all_their_callers_are_learned_from():
     rig.seconds = line(0.005, 0.005)  # A full batch now takes five times the deadline.
     requests = poisson(rig, 600, 20, timeout=0.25)
     assert sum(request.cause is None for request in requests[-3000:]) > 0.8 * 200 * 5
+
+
+def test_a_model_that_changes_shape_is_not_held_to_its_old_best_size():
+    rig = Rig(line(0.001, 0.001))
+    rig.learn()
+    rig.seconds = line(0.05, 0.0005)
+    rig.clients(128)
+    rig.run(10)
+    assert median(rig.sizes[-10:]) == 128
