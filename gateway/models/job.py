@@ -6,7 +6,7 @@ import asyncio
 import logging
 import uuid
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
@@ -56,45 +56,6 @@ class Job(Ticket, eq=False):
 
     inference: Inference = None  # type: ignore[assignment]
     receiver: Any = None  # The subclass's own. None once the request has ended.
-
-    @classmethod
-    def submit(cls, inference: Inference, arrival: float, nbytes: int, receiver: Any) -> Self:
-        """Queue a request. A refusal is delivered before this returns."""
-        job = cls.make(inference, arrival, nbytes, receiver)
-        model = inference.model
-        if model.down is None:
-            model.batcher.submit(job)
-        else:
-            job.fail(model.down)
-        return job
-
-    @classmethod
-    def make(cls, inference: Inference, arrival: float, nbytes: int, receiver: Any) -> Self:
-        model, decoded, terms = inference.model, inference.decoded, inference.terms
-        key, extra, timeout = decoded.key, None, terms.timeout
-        if inference.parameters or model.wants_context or inference.streams:
-            key = (inference.parameters, key) if inference.parameters else key
-            context = _context(inference) if model.wants_context else None
-            extra = Extra(inference.parameters, context, inference.streams)
-        job = cls(
-            (decoded.data, decoded.rows, decoded.single, inference.form, extra),
-            decoded.rows,
-            key,
-            arrival,
-            arrival + (model.timeout if timeout is None or timeout > model.timeout else timeout),
-            decoded.nbytes or nbytes,
-            decoded.length,
-            terms.priority,
-            inference=inference,
-            receiver=receiver,
-        )
-        if inference.streams and model.signature.streams:
-            job.indivisible = True
-            if job.rows > (limit := model.options.max_batch_size):
-                raise TooLarge(f"a streamed request may have {limit} rows (max_batch_size), not {job.rows}")
-        if terms.sequence is not None:
-            job.sequence, job.ends_sequence = terms.sequence.id, terms.sequence.end
-        return job
 
     def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
         """Send the result on. If this raises, it has sent nothing, and the caller gets the error."""
@@ -177,6 +138,54 @@ class Job(Ticket, eq=False):
             watcher(self, status, timing)
 
 
+SomeJob = TypeVar("SomeJob", bound=Job)
+
+
+def submit(
+    kind: type[SomeJob], inference: Inference, arrival: float, nbytes: int, receiver: Any, queued: bool = True
+) -> SomeJob:
+    """Make a request's job and, if `queued`, queue it. A refusal is delivered before this returns."""
+    model, decoded, terms = inference.model, inference.decoded, inference.terms
+    rows, timeout = decoded.rows, terms.timeout
+    job = kind(
+        (decoded.data, rows, decoded.single, inference.form, None),
+        rows,
+        decoded.key,
+        arrival,
+        arrival + (model.timeout if timeout is None or timeout > model.timeout else timeout),
+        decoded.nbytes or nbytes,
+        decoded.length,
+        terms.priority,
+        inference=inference,
+        receiver=receiver,
+    )
+    if inference.parameters or model.wants_context or inference.streams or terms.sequence is not None:
+        _add_particulars(job)
+    if not queued:
+        return job
+    if model.down is None:
+        model.batcher.submit(job)
+    else:
+        job.fail(model.down)
+    return job
+
+
+def _add_particulars(job: Job) -> None:
+    inference = job.inference
+    model, sequence = inference.model, inference.terms.sequence
+    if inference.parameters:
+        job.key = (inference.parameters, job.key)
+    if inference.parameters or model.wants_context or inference.streams:
+        context = _context(inference) if model.wants_context else None
+        job.payload = (*job.payload[:-1], Extra(inference.parameters, context, inference.streams))
+    if inference.streams and model.signature.streams:
+        job.indivisible = True
+        if job.rows > (limit := model.options.max_batch_size):
+            raise TooLarge(f"a streamed request may have {limit} rows (max_batch_size), not {job.rows}")
+    if sequence is not None:
+        job.sequence, job.ends_sequence = sequence.id, sequence.end
+
+
 class Answer(Struct):
     result: Any
     timing: Timing
@@ -198,7 +207,7 @@ class AwaitedJob(Job, eq=False):
 async def infer(inference: Inference, arrival: float, nbytes: int = 0) -> Answer:
     """The answer, for callers that have a task of their own. Raises `Failed`."""
     future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-    job = AwaitedJob.submit(inference, arrival, nbytes, future)
+    job = submit(AwaitedJob, inference, arrival, nbytes, future)
     try:
         return await future
     except asyncio.CancelledError:

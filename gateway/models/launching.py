@@ -25,7 +25,7 @@ from ..runners.host import Load, Loaded, Open
 from ..runners.places import Needs, check_placement, place_for
 from ..runners.pool import Pool
 from ..runners.replica import Replica
-from .job import Inference, Job, Terms
+from .job import Inference, Job, Terms, submit
 from .meter import Meter
 from .served import ServedModel, input_limits
 
@@ -154,7 +154,7 @@ async def warm_up(model: ServedModel) -> None:
     inference = Inference(model, example, ReplyForm(), Terms(), parameters)
 
     def make_ticket() -> Ticket:
-        return Job.make(inference, time.monotonic(), 0, None)
+        return submit(Job, inference, time.monotonic(), 0, None, queued=False)
 
     if failure := await model.batcher.warm_up(make_ticket):
         cause = failure.detail if isinstance(failure.detail, str) else failure.message

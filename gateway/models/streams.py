@@ -10,7 +10,7 @@ from carpool.batching.ticket import Cause, Failure, Timing
 
 from ..errors import Failed
 from .execution import WithHeaders
-from .job import Inference, Job
+from .job import Inference, Job, submit
 
 MAX_UNREAD_CHUNKS = 100_000
 
@@ -41,7 +41,7 @@ async def stream(inference: Inference, arrival: float, nbytes: int = 0) -> Async
     """Each chunk, in the request's form. Raises `Failed`. Close it to say that the caller has left."""
     queue: asyncio.Queue[Any] = asyncio.Queue()
     inference.streams = True
-    job = _QueuedJob.submit(inference, arrival, nbytes, queue)
+    job = submit(_QueuedJob, inference, arrival, nbytes, queue)
     try:
         while (item := await queue.get()) is not None:
             if isinstance(item, Failure):

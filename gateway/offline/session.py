@@ -23,7 +23,7 @@ from ..config.targets import Target
 from ..errors import Failed, StartupError
 from ..logs import configure_logging
 from ..models.catalogue import inspect_folders
-from ..models.job import Answer, AwaitedJob, Inference, Terms
+from ..models.job import Answer, AwaitedJob, Inference, Terms, submit
 from ..models.registry import Registry
 from ..models.served import ServedModel
 from .sources import Source, Unreadable
@@ -65,7 +65,7 @@ class Session:
         """Queues at once, so that requests submitted with no `await` between them can share a call."""
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         inference = Inference(self.model, decoded, form, Terms(), self._parameters)
-        AwaitedJob.submit(inference, time.monotonic(), 0, future)
+        submit(AwaitedJob, inference, time.monotonic(), 0, future)
         return future
 
 

@@ -53,6 +53,7 @@ class Protocol(ABC):
     inline_bytes: int = 64 << 10  # A longer body is parsed on a thread.
     _terms: Terms  # From `read_terms`; nothing else may depend on a request's id or tracing headers.
     priority_in_body = False
+    bare = False  # A result that is JSON already is the whole reply.
     error_event = b""  # Lines that go before the data of an error that ends a stream.
     stream_end = b""  # Whole events that follow the last one of a stream that has not failed.
 

@@ -21,6 +21,7 @@ MAX_QUERY_FIELDS = 1000
 
 class Native(Protocol):
     model: ServedModel
+    bare = True
     error_event = b"event: error\n"
 
     def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:

@@ -52,6 +52,9 @@ class _Caller:
         self._start(reply.status, to_response(reply).raw_headers, headers)
         self._end(reply.body)
 
+    def send_json(self, body: bytes, headers: bytes) -> None:
+        self.send(Reply(body), headers)
+
     def open_stream(self, headers: bytes) -> None:
         self._start(200, [], headers)
 

@@ -83,26 +83,29 @@ class Connection(asyncio.Protocol):
 
     def send(self, reply: Reply, headers: bytes) -> None:
         """Answer the request in hand."""
-        body = reply.body
-        if reply.status == 200 and reply.content_type is JSON:
-            start = self.lane.ok_json
-        else:
+        if reply.headers:
+            headers += header_lines(reply.headers)
+        start = b""
+        if reply.status != 200 or reply.content_type is not JSON:
             start = self.lane.status_lines(reply.status) + header_lines(
                 [("content-type", reply.content_type)]
             )
-        if reply.headers:
-            headers += header_lines(reply.headers)
-        if self._plain and len(body) < _LARGE_REPLY:
+        self.send_json(reply.body, headers, start)
+
+    def send_json(self, body: bytes, headers: bytes, start: bytes = b"") -> None:
+        """`start` replaces the lines that say 200 and JSON."""
+        start, length = start or self.lane.ok_json, len(body)
+        if self._plain and length < _LARGE_REPLY:
             self._idle = True  # Set first: the write may pause the connection, which clears it.
             self._busy = self._plain = False
             self.pending = None
             self._quiet = 0.0
             try:  # noqa: SIM105 (suppress would cost more than the rest of this method)
-                self._write(b"%b%bcontent-length: %d\r\n\r\n%b" % (start, headers, len(body), body))
+                self._write(b"%b%bcontent-length: %d\r\n\r\n%b" % (start, headers, length, body))
             except RuntimeError:  # The client has just gone, and we are about to be told.
                 pass
             return
-        self.write(b"%b%b%bcontent-length: %d\r\n\r\n" % (start, headers, self.ending, len(body)), body)
+        self.write(b"%b%b%bcontent-length: %d\r\n\r\n" % (start, headers, self.ending, length), body)
         self.finish()
 
     def open_stream(self, headers: bytes) -> None:

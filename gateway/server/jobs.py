@@ -32,6 +32,9 @@ class Caller(typing.Protocol):
 
     def send(self, reply: Reply, headers: bytes) -> None: ...
 
+    def send_json(self, body: bytes, headers: bytes) -> None:
+        """The same as `send(Reply(body), headers)`."""
+
     def open_stream(self, headers: bytes) -> None: ...
 
     def send_part(self, data: bytes) -> int:
@@ -46,16 +49,19 @@ _last_timing: Timing | None = None
 _timing_lines = b""
 
 
+def _note_call(timing: Timing) -> None:
+    global _last_timing, _timing_lines
+    _last_timing, _timing_lines = timing, _TIMING % (timing.rows, (timing.ended - timing.started) * 1000)
+
+
 class HttpJob(Job, eq=False):
     """Its receiver is a plan and a caller."""
 
     def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
-        global _last_timing, _timing_lines
         plan, caller = self.receiver
         reply = plan.protocol.render_with(self.inference, result, timing, headers)
         if timing is not _last_timing:
-            _last_timing = timing
-            _timing_lines = _TIMING % (timing.rows, (timing.ended - timing.started) * 1000)
+            _note_call(timing)
         lines = _timing_lines % ((timing.started - self.arrival) * 1000, plan.headers)
         if headers:
             reply.content_type = headers.get("content-type", reply.content_type)
@@ -65,6 +71,23 @@ class HttpJob(Job, eq=False):
     def deliver_error(self, status: int, failure: Failure) -> None:
         plan, caller = self.receiver
         plan.send_error(status, failure, caller)
+
+
+class BareJob(HttpJob, eq=False):
+    """For a protocol whose reply is the result's JSON as it stands. The commonest, so it is direct."""
+
+    def succeed(self, result: Any, timing: Timing) -> None:
+        model = self.inference.model
+        if type(result) is not bytes or model.watchers:
+            return super().succeed(result, timing)
+        plan, caller = self.receiver
+        self.receiver = None
+        if timing is not _last_timing:
+            _note_call(timing)
+        queued, meter = timing.started - self.arrival, model.meter
+        meter.latency.fresh.append(timing.ended - self.arrival)
+        meter.queue_time.fresh.append(queued)
+        caller.send_json(result, _timing_lines % (queued * 1000, plan.headers))
 
 
 class EventJob(Job, eq=False):

@@ -15,11 +15,11 @@ from carpool.handlers.errors import BadInput, MissingExtra
 
 from ..errors import Failed, HttpError
 from ..models.failures import failure_from, format_error, status_of
-from ..models.job import CALLER_LEFT, Inference, for_caller
+from ..models.job import CALLER_LEFT, Inference, for_caller, submit
 from ..models.served import ServedModel
 from ..protocols.base import Head, Protocol, is_request_id, read_terms
 from .cors import cors_headers
-from .jobs import Caller, EventJob, HttpJob, header_lines
+from .jobs import BareJob, Caller, EventJob, HttpJob, header_lines
 
 if TYPE_CHECKING:
     from .service import Service
@@ -59,6 +59,7 @@ class Plan:
         # A protocol whose bodies can carry a priority is refused early only if even the highest would be.
         self._priority = terms.priority or int(kind.priority_in_body)
         self._timeout = min(terms.timeout or math.inf, registry.timeout if model is None else model.timeout)
+        self._job = BareJob if protocol.bare else HttpJob
         self._inline_bytes = protocol.inline_bytes if self._encoding == "identity" else -1
 
     def _echo(self, request_id: str | None) -> None:
@@ -97,8 +98,8 @@ class Plan:
                 caller.pending = asyncio.create_task(self._start_slowly(body, arrival, caller))
                 return None
             inference = self.protocol.parse(body)
-            kind = EventJob if inference.streams else HttpJob
-            job = kind.submit(inference, arrival, len(body), (self, caller))
+            kind = EventJob if inference.streams else self._job
+            job = submit(kind, inference, arrival, len(body), (self, caller))
         except Exception as error:
             return self.turn_away(*explain(error), caller)
         if job.receiver is not None:
@@ -122,7 +123,7 @@ class Plan:
             work, deadline = partial(self._parse, body), arrival + self._timeout
             inference, size = await queue.run(work, len(body), deadline, self._priority)
             kind = EventJob if inference.streams else HttpJob
-            job = kind.submit(inference, arrival, size, (self, caller))
+            job = submit(kind, inference, arrival, size, (self, caller))
         except asyncio.CancelledError:
             self._count(CALLER_LEFT)
             raise

@@ -17,7 +17,7 @@ from carpool.handlers.contract import Decoded
 from carpool.handlers.forms import ReplyForm
 
 from ..errors import HttpError
-from ..models.job import CALLER_LEFT, Inference
+from ..models.job import CALLER_LEFT, Inference, submit
 from ..models.registry import Registry
 from ..protocols.base import Head, Protocol, Reply, read_terms
 from ..server.jobs import Caller, HttpJob, header_lines
@@ -124,7 +124,7 @@ class MergingPlan(Plan):
         if sent is not None:
             read.decoded.key = read.decoded.data.sent = sent
         read.model = self.protocol.queues.queue_for(read.state)
-        job = MergedJob.submit(read, arrival, len(read.decoded.data.body), (self, caller))
+        job = submit(MergedJob, read, arrival, len(read.decoded.data.body), (self, caller))
         if job.receiver is not None:
             caller.pending = job
             if sent is not None and sent.link is not None:
