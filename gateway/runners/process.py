@@ -11,20 +11,15 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, cast
 
-from ..logs import log
-from . import framing
-from .replica import Replica
+from .socket_replica import SocketReplica
 
 _COMMAND = ["-P", "-u", "-c", "from carpool.runners.worker_main import main; main()"]
 _SOCKET_BUFFER = 4 << 20
 _EXIT_SECONDS = 2.0
 
 
-class ProcessReplica(Replica, asyncio.Protocol):
-    _transport: asyncio.Transport
-
+class ProcessReplica(SocketReplica):
     @classmethod
     async def start(cls, environment: Mapping[str, str], workdir: str | None) -> ProcessReplica:
         ours, theirs = socket.socketpair()
@@ -41,7 +36,6 @@ class ProcessReplica(Replica, asyncio.Protocol):
 
     def __init__(self, channel: int, environment: Mapping[str, str], workdir: str | None) -> None:
         super().__init__()
-        self._unpacker = framing.Unpacker()
         self._reaped = False
         watched, self._lifeline = os.pipe()
         try:
@@ -62,26 +56,9 @@ class ProcessReplica(Replica, asyncio.Protocol):
         # The socket alone would not tell: a child that the model forked may hold it open.
         threading.Thread(target=self._wait, args=(asyncio.get_running_loop(),), daemon=True).start()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        try:
-            answers = self._unpacker.feed(data)
-        except Exception:
-            log.exception("%s: cannot read what its worker sent", self.label)
-            self.kill()
-            return
-        for answer in answers:
-            self.received(answer)
-
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._reaped:
             asyncio.get_running_loop().call_later(_EXIT_SECONDS, self.kill)
-
-    def send(self, message: Any) -> None:
-        if not self._transport.is_closing():  # Otherwise `lost` is about to fail the call.
-            self._transport.writelines(framing.pack(message))
 
     def kill(self) -> None:
         if not self._reaped:
@@ -89,9 +66,9 @@ class ProcessReplica(Replica, asyncio.Protocol):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     async def stop(self) -> None:
-        if self._call is not None or (self._question is not None and self._question.cancelled()):
+        if self._is_working:
             self.kill()
-        self._transport.abort()
+        self._hang_up()
         await asyncio.shield(self.ended)
 
     def _wait(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -103,7 +80,6 @@ class ProcessReplica(Replica, asyncio.Protocol):
         self.kill()  # Whatever it started.
         self._reaped = True
         os.close(self._lifeline)
-        if hasattr(self, "_transport"):
-            self._transport.abort()
+        self._hang_up()
         code = self._process.returncode
         self.lost(f"exited with status {code}" if code >= 0 else f"was ended: {signal.strsignal(-code)}")

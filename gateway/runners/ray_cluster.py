@@ -16,7 +16,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from msgspec import structs
 
@@ -26,11 +26,12 @@ from ..config.options import ModelOptions, ServerOptions
 from ..config.targets import Target
 from ..errors import StartupError
 from ..logs import log
-from . import framing, shipping
+from . import shipping
 from .host import Loaded, Open
 from .places import Needs
 from .replica import Replica
 from .resources import THREAD_VARIABLES
+from .socket_replica import SocketReplica
 
 PLACEMENT_SECONDS = 600.0  # Time for an autoscaling cluster to add a node.
 _QUIET_SECONDS = 15.0
@@ -130,15 +131,13 @@ class RayCluster:
             notice.cancel()
 
 
-class RayReplica(Replica, asyncio.Protocol):
+class RayReplica(SocketReplica):
     def __init__(self, leash: socket.socket, cargo: shipping.Cargo | None) -> None:
         """Closing `leash` kills the actor. If the actor ends first, the driver writes there how."""
         super().__init__()
         self.folder = ""  # Where its node keeps the shipped files.
         self._leash = leash
         self._cargo = cargo
-        self._unpacker = framing.Unpacker()
-        self._transport: asyncio.Transport | None = None
 
     async def ask(self, message: Any) -> Any:
         """Paths are the front's here, and the node's over there."""
@@ -155,38 +154,19 @@ class RayReplica(Replica, asyncio.Protocol):
             ]
         return answer
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        try:
-            answers = self._unpacker.feed(data)
-        except Exception:
-            log.exception("%s: cannot read what its worker sent", self.label)
-            self.kill()
-            return
-        for answer in answers:
-            self.received(answer)
-
     def connection_lost(self, exc: Exception | None) -> None:
         how = b""
         with suppress(OSError), self._leash:
             how = self._leash.recv(1 << 16, socket.MSG_DONTWAIT)
         self.lost(how.decode(errors="replace") or "lost its link to Ray")
 
-    def send(self, message: Any) -> None:
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.writelines(framing.pack(message))
-
     def kill(self) -> None:
         self._leash.close()
-        if self._transport is not None:
-            self._transport.abort()
+        self._hang_up()
 
     async def stop(self) -> None:
-        idle = self._call is None and not (self._question is not None and self._question.cancelled())
         try:
-            if idle and self._transport is not None and not self._transport.is_closing():
+            if not self._is_working and self._transport is not None and not self._transport.is_closing():
                 self._transport.write_eof()
                 await asyncio.wait([self.ended], timeout=_EXIT_SECONDS)
         finally:

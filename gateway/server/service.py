@@ -79,6 +79,9 @@ class Service:
         except StartupError as error:
             log.error("the old keys stay in force: %s", error)
         self.forget_plans()
+        self._reload_models()
+
+    def _reload_models(self) -> None:
         if not self.registry.loading and not self.leaving:
             self.spawn(self.registry.reload())
 

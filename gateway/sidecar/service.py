@@ -12,7 +12,6 @@ from msgspec import structs
 from ..config.options import ModelOptions, ServerOptions
 from ..config.settings import PREFIX, load_settings
 from ..errors import StartupError
-from ..logs import log
 from ..protocols.base import Head, Protocol
 from ..server.access import Access
 from ..server.plan import Plan
@@ -58,12 +57,8 @@ class Sidecar(Service):
         await (self.upstream.wait_ready() if self._supervisor is None else self._supervisor.start())
         self.registry.loading = False
 
-    def reload(self) -> None:
-        try:
-            self.access.read_keys()
-        except StartupError as error:
-            log.error("the old keys stay in force: %s", error)
-        self.forget_plans()
+    def _reload_models(self) -> None:
+        """They are the upstream's."""
 
     async def drain(self) -> None:
         loop = asyncio.get_running_loop()
