@@ -19,6 +19,8 @@ _MOST_UNREAD = 4 << 20
 class _Piped(ProcessReplica):
     """A worker process whose messages are for someone else to unpack."""
 
+    _transport: asyncio.Transport  # It is connected before anything is read or written.
+
     def __init__(self, channel: int, environment: Mapping[str, str], workdir: str | None) -> None:
         super().__init__(channel, environment, workdir)
         self._unread = bytearray()
