@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import socket
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp
 
 from ..errors import HttpError, StartupError
 from ..logs import log
+from .backlog import Backlog
 from .connection import Connection
 from .incoming import Incoming
 from .lane import Lane
@@ -30,9 +32,13 @@ class HttpServer:
             raise StartupError("tls_key needs tls_cert")
         self._lane = lane = Lane(service, app)
 
+        self._backlog: Backlog | None = None
+        on_accept = self._take_backlog
+
         class ExpressLane(Connection):
             def __init__(self, **from_uvicorn: Any) -> None:
                 super().__init__(lane)
+                on_accept()
 
         config = uvicorn.Config(
             app,
@@ -54,9 +60,14 @@ class HttpServer:
         self.scheme = "https" if config.ssl else "http"
 
     async def start(self, listener: socket.socket) -> None:
+        self._backlog = Backlog(listener, partial(Connection, self._lane), self._server.config.ssl)
         # Only uvicorn's start-up is used: its shutdown would close the port before readiness could drop.
         await self._server.startup(sockets=[listener.dup()])
         self._service.spawn(self._lane.keep_time())
+
+    def _take_backlog(self) -> None:
+        if self._backlog is not None:
+            self._backlog.take()
 
     async def drain(self) -> None:
         """Drop readiness, serve on while load balancers notice, then finish what has been accepted."""
@@ -87,6 +98,8 @@ class HttpServer:
     async def stop(self) -> None:
         for server in self._server.servers:
             server.close()
+        if self._backlog is not None:
+            self._backlog.close()
         for connection in list(self._lane.connections):
             if _upload(connection) is not None:
                 connection._give_up(HttpError(503, "the server is shutting down"))

@@ -1,6 +1,7 @@
 import re
 import shutil
 import signal
+import socket
 import ssl
 import subprocess
 
@@ -104,6 +105,17 @@ def test_tls(tmp_path):
         assert [client.post("/shout", json=text).json() for text in ("a", "b")] == ["A", "B"]
         assert client.post("/shout", json="c" * 500_000).json() == "C" * 500_000
         assert client.get("/readyz").status_code == 200
+
+        # Connections that wait behind another are accepted by another path.
+        server.process.send_signal(signal.SIGSTOP)
+        first, plain, last = (socket.create_connection(("127.0.0.1", server.port), 60) for _ in range(3))
+        server.process.send_signal(signal.SIGCONT)
+        with first, plain, trust.wrap_socket(last, server_hostname="127.0.0.1") as secure:
+            for connection in plain, secure:
+                connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+            assert secure.recv(12) == b"HTTP/1.1 200"
+            assert not plain.recv(12).startswith(b"HTTP")
+        assert "Traceback" not in server.log
 
 
 def test_a_403_names_its_flag():

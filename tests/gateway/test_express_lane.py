@@ -1,6 +1,8 @@
 """What the express lane does as an HTTP server in its own right."""
 
 import random
+import signal
+from contextlib import ExitStack
 
 import pytest
 
@@ -135,3 +137,15 @@ def test_mangled_requests_never_bring_a_500(server):
             wire.send(bytes(data) + head("/healthz", "Connection: close", method="GET") + b"\0" * 200)
             assert b"HTTP/1.1 500" not in wire.rest(), bytes(data)
     assert "Traceback" not in server.log
+
+
+def test_a_crowd_of_new_connections_is_accepted_together(server):
+    with ExitStack() as stack:
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            wires = [stack.enter_context(Wire(server.port)).send(post("/echo", n)) for n in range(100)]
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        replies = [wire.read() for wire in wires]
+    assert [reply.json() for reply in replies] == list(range(100))
+    assert int(replies[50].headers["x-batch-size"]) >= 32
