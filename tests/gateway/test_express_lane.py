@@ -140,6 +140,8 @@ def test_mangled_requests_never_bring_a_500(server):
 
 
 def test_a_crowd_of_new_connections_is_accepted_together(server):
+    for _ in range(3):  # A slow first call would let a batch gather anyway.
+        server.post("/echo", json=0)
     with ExitStack() as stack:
         server.process.send_signal(signal.SIGSTOP)
         try:
