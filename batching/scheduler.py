@@ -102,7 +102,7 @@ class Scheduler:
         self.cap.fitted(now, timing.rows)
         self.cost.streams |= call.streamed
         worked = any(type(result) is not Failure for result in results)
-        if worked and self.isolation.groups:
+        if worked:
             self.isolation.succeeded()
         telling = timing.rows == call.size[0] and self.cost.timed(call.key, call.size, now - call.started)
         if call.kind is Kind.SEQUENCE:
@@ -114,10 +114,9 @@ class Scheduler:
             self._advance()  # The model works on the next batch while this one is answered.
         answering_from = self.clock()
         self.ledger.answer(tickets, results, timing)
-        if worked:  # Even if every caller's deadline has passed: that call has the most to teach.
-            self.isolation.succeeded()
-            if telling and call.kind is not Kind.WARM_UP and not call.streamed:
-                self.policy.learn(call.size, now - call.started, self.clock() - answering_from)
+        # Even if every caller's deadline has passed: that call has the most to teach.
+        if worked and telling and call.kind is not Kind.WARM_UP and not call.streamed:
+            self.policy.learn(call.size, now - call.started, self.clock() - answering_from)
         self._report(call, timing)
         if self.idle or self.hurry:
             self._advance()

@@ -25,20 +25,17 @@ _POLL_SECONDS = 0.01
 
 
 class HttpServer:
-    def __init__(self, service: Service, app: ASGIApp) -> None:
-        self._service = service
+    def __init__(self, service: Service, app: ASGIApp, listener: socket.socket) -> None:
+        self._service, self._listener = service, listener
         options = service.options
         if options.tls_key and not options.tls_cert:
             raise StartupError("tls_key needs tls_cert")
         self._lane = lane = Lane(service, app)
 
-        self._backlog: Backlog | None = None
-        on_accept = self._take_backlog
-
         class ExpressLane(Connection):
             def __init__(self, **from_uvicorn: Any) -> None:
                 super().__init__(lane)
-                on_accept()
+                backlog.take()
 
         config = uvicorn.Config(
             app,
@@ -54,20 +51,16 @@ class HttpServer:
             config.load()
         except OSError as error:
             raise StartupError(f"cannot use tls_cert and tls_key: {error}") from None
+        self._backlog = backlog = Backlog(listener, partial(Connection, lane), config.ssl)
         self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
         self._server.servers = []
         self.scheme = "https" if config.ssl else "http"
 
-    async def start(self, listener: socket.socket) -> None:
-        self._backlog = Backlog(listener, partial(Connection, self._lane), self._server.config.ssl)
+    async def start(self) -> None:
         # Only uvicorn's start-up is used: its shutdown would close the port before readiness could drop.
-        await self._server.startup(sockets=[listener.dup()])
+        await self._server.startup(sockets=[self._listener.dup()])
         self._service.spawn(self._lane.keep_time())
-
-    def _take_backlog(self) -> None:
-        if self._backlog is not None:
-            self._backlog.take()
 
     async def drain(self) -> None:
         """Drop readiness, serve on while load balancers notice, then finish what has been accepted."""
@@ -98,8 +91,7 @@ class HttpServer:
     async def stop(self) -> None:
         for server in self._server.servers:
             server.close()
-        if self._backlog is not None:
-            self._backlog.close()
+        self._backlog.close()
         for connection in list(self._lane.connections):
             if _upload(connection) is not None:
                 connection._give_up(HttpError(503, "the server is shutting down"))

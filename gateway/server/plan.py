@@ -122,7 +122,7 @@ class Plan:
         try:
             work, deadline = partial(self._parse, body), arrival + self._timeout
             inference, size = await queue.run(work, len(body), deadline, self._priority)
-            kind = EventJob if inference.streams else HttpJob
+            kind = EventJob if inference.streams else self._job
             job = submit(kind, inference, arrival, size, (self, caller))
         except asyncio.CancelledError:
             self._count(CALLER_LEFT)

@@ -71,8 +71,8 @@ async def _live(
 
     server = grpc = None
     try:
-        server = HttpServer(service, build_app(service))
-        await server.start(listener)
+        server = HttpServer(service, build_app(service), listener)
+        await server.start()
         if service.options.grpc_port is not None:
             from ..protocols.grpc.server import GrpcServer
 
