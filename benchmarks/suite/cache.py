@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import compileall
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .rivals import MODEL_PACKAGES, NO_TELEMETRY, PACKAGES, ROOT, SCRIPTS
+from .rivals import MODEL_PACKAGES, NO_TELEMETRY, PACKAGES, SCRIPTS
 
 HOME = Path(os.environ.get("BENCHMARKS_CACHE", "~/.cache/carpool-benchmarks")).expanduser().resolve()
 ASSETS = HOME / "assets"
@@ -22,20 +25,26 @@ def python(environment: str) -> Path:
     return HOME / "envs" / environment / "bin/python"
 
 
-def install(environment: str) -> None:
+def install(environment: str, checkouts: Iterable[Path] = ()) -> None:
+    """Carpool's environment gets only what the checkouts depend on, so all of them can share it."""
     folder = HOME / "envs" / environment
     packages = f"{PACKAGES[environment]} {MODEL_PACKAGES}".split()
-    recipe = " ".join(packages)
     if environment == "carpool":
-        packages += ["--editable", str(ROOT)]
-        needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-        recipe += f" {ROOT} {needs}"
+        packages += sorted({need for path in checkouts for need in _project(path)["project"]["dependencies"]})
+    recipe = " ".join(packages)
     if _is_fresh(folder / "recipe", recipe):
         return
     print(f"installing {environment} in {folder}", file=sys.stderr)
     _run(sys.executable, "-m", "venv", folder)
     _run(python(environment), "-m", "pip", "install", "--quiet", *packages)
     (folder / "recipe").write_text(recipe)
+
+
+def copy_carpool(checkout: Path, folder: Path) -> None:
+    """Lay a checkout's code out as it installs, so that it can be imported from `folder`."""
+    for package, source in _project(checkout)["tool"]["setuptools"]["package-dir"].items():
+        shutil.copytree(checkout / source, folder.joinpath(*package.split(".")))
+    compileall.compile_dir(folder, quiet=1)  # As pip does; otherwise it would count as time to start.
 
 
 def make_assets(model: str) -> None:
@@ -46,7 +55,7 @@ def make_assets(model: str) -> None:
     install("assets")
     print(f"making the files for {model} in {ASSETS}", file=sys.stderr)
     ASSETS.mkdir(parents=True, exist_ok=True)
-    _run(python("assets"), SCRIPTS / "make_assets.py", model)
+    _run(python("assets"), SCRIPTS / "make_assets.py", MODEL=model)
     (ASSETS / f"{model}.recipe").write_text(recipe)
 
 
@@ -56,11 +65,15 @@ def samples(model: str) -> tuple[list[Any], list[list[float] | None]]:
     return saved["items"], saved["answers"]
 
 
+def _project(checkout: Path) -> dict[str, Any]:
+    return tomllib.loads((checkout / "pyproject.toml").read_text())
+
+
 def _is_fresh(stamp: Path, recipe: str) -> bool:
     return stamp.is_file() and stamp.read_text() == recipe
 
 
-def _run(*command: str | Path) -> None:
-    env = {**os.environ, **NO_TELEMETRY, "ASSETS": str(ASSETS), "MODEL": "rowsum"}
+def _run(*command: str | Path, **variables: str) -> None:
+    env = {**os.environ, **NO_TELEMETRY, "ASSETS": str(ASSETS), **variables}
     if subprocess.run(command, env=env).returncode:
         raise SystemExit(f"this command failed: {' '.join(map(str, command))}")

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from .report import Table, error_share, figure, middle
 from .rivals import SERVERS
 
-COLOURS = {"carpool": "#1f6feb", "carpool-v2": "#79aef7", "floor": "#d8dce1"}
+COLOURS = {name: "#79aef7" for name, server in SERVERS.items() if server.environment == "carpool"}
+COLOURS |= {"carpool": "#1f6feb", "floor": "#d8dce1", "grpc-echo": "#d8dce1"}
 RIVAL = "#8c959f"
 
 

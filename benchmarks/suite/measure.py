@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import time
+import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Event
 from typing import Any
 
 import msgspec
 import numpy as np
 import uvloop
+from google.protobuf.message import DecodeError
 
-from carpool.bench.channel import Flight
+from carpool.bench.channel import Channel, Flight
 from carpool.bench.generator import allow_connections, ask, generate
-from carpool.bench.http import HttpChannel
 from carpool.bench.results import Load, Run
 
-from . import cache, wire, wrk
+from . import cache, wire
+from .callers import GrpcCaller, HttpCaller
 from .processes import Running, serving
 from .rivals import SERVERS
 from .workloads import WORKLOADS, Workload
@@ -40,7 +46,7 @@ class Marker:
         self.bad_turned_away = 0
 
     def __call__(self, flight: Flight) -> bool:
-        expected = self._answers[flight.index]
+        expected = self._answers[flight.index % len(self._answers)]
         if expected is None:
             self.bad_turned_away += flight.status >= 400
             return False
@@ -51,40 +57,89 @@ class Marker:
             if got == expected:
                 return True
             return len(got) == len(expected) and np.allclose(got, expected, self._tolerance, self._tolerance)
-        except (msgspec.DecodeError, LookupError, TypeError, ValueError):
+        except (msgspec.DecodeError, DecodeError, LookupError, TypeError, ValueError):
             return False
 
 
-def measure(
-    server: str, name: str, loads: Sequence[int], seconds: int, overrides: Mapping[str, str]
-) -> Iterator[dict[str, Any]]:
-    """One record for each load."""
-    workload, form = WORKLOADS[name], SERVERS[server].wire
+class Contender:
+    """A server that is up, and has given its first right answer."""
+
+    def __init__(self, server: str, name: str, settings: Mapping[str, str], running: Running) -> None:
+        self._cell = {"server": server, "workload": name, "settings": settings}
+        self._server, self._workload, self._running = SERVERS[server], WORKLOADS[name], running
+        self._warm_at: int | None = None
+        form = self._server.wire
+        items, answers = cache.samples(self._workload.model)
+        if form == "grpc-echo":
+            answers = items
+        elif self._workload.is_grpc:
+            form = "grpc"
+        self._marker = Marker(form, answers, self._workload.tolerance)
+        self._wait_for_answer(self._call(form, items[:1]))
+        self._ready_s = round(time.monotonic() - running.began, 2)
+        self._caller = self._call(form, items)
+
+    def measure(self, level: int, seconds: int) -> dict[str, Any]:
+        wrong = self._warm_up(level)
+        with _polling(self._running.port, self._server.polled):
+            figures = self._time(level, seconds)
+        self._wait_for_answer(self._caller)  # Its queue must not fall into the next measurement.
+        figures["wrong"] = figures.get("wrong", 0) + wrong
+        costs = {"ready_s": self._ready_s, "memory_mb": self._running.memory_mb()}
+        return {**self._cell, "load": level, **figures, **costs}
+
+    def _call(self, form: str, items: Sequence[Any]) -> HttpCaller | GrpcCaller:
+        if self._workload.is_grpc:
+            return GrpcCaller(self._running.port, items)
+        return HttpCaller(self._running.port, form, self._workload, items, self._server.headers)
+
+    def _wait_for_answer(self, caller: HttpCaller | GrpcCaller) -> None:
+        uvloop.run(_until_answering(caller.probe, self._marker, self._running))
+
+    def _warm_up(self, level: int) -> int:
+        """Returns how many answers were wrong."""
+        if level == self._warm_at:
+            return 0
+        self._warm_at = level
+        load = _warm_up(self._workload, level)
+        return uvloop.run(generate(self._caller.channel, self._marker, load)).counts.wrong
+
+    def _time(self, level: int, seconds: int) -> dict[str, Any]:
+        if self._workload.tool:
+            return self._caller.time(level, seconds)
+        self._marker.bad_turned_away = 0
+        run = uvloop.run(generate(self._caller.channel, self._marker, _load(self._workload, level, seconds)))
+        return _figures(run, self._marker.bad_turned_away)
+
+
+@contextmanager
+def started(server: str, name: str, overrides: Mapping[str, str], checkout: Path) -> Iterator[Contender]:
+    workload = WORKLOADS[name]
     settings = {**workload.settings, **SERVERS[server].settings_for(name), **overrides}
-    items, answers = cache.samples(workload.model)
-    requests = [wire.encode(form, workload.model, item) for item in items]
-    headers = {"x-timeout-ms": str(workload.deadline_ms)} if workload.deadline_ms else {}
-    marker = Marker(form, answers, workload.tolerance)
-    allow_connections(max(MOST_CONNECTIONS, *loads))  # Before the server starts, which inherits the limit.
-    began = time.monotonic()
-    with serving(server, workload.model, settings) as running:
-        url = f"http://127.0.0.1:{running.port}{wire.path(form)}"
-        probe, channel = HttpChannel(url, requests[:1], {}), HttpChannel(url, requests, headers)
-        uvloop.run(_until_answering(probe, marker, running))
-        ready_s = round(time.monotonic() - began, 2)
-        for level in loads:
-            warm_up = uvloop.run(generate(channel, marker, _warm_up(workload, level)))
-            if workload.wrk:
-                figures = wrk.measure(url, channel.requests, level, seconds)
-            else:
-                marker.bad_turned_away = 0
-                run = uvloop.run(generate(channel, marker, _load(workload, level, seconds)))
-                figures = _figures(run, marker.bad_turned_away)
-            figures["wrong"] = figures.get("wrong", 0) + warm_up.counts.wrong
-            cell = {"server": server, "workload": name, "load": level, "settings": settings}
-            yield {**cell, **figures, "ready_s": ready_s, "memory_mb": running.memory_mb()}
-            if level != loads[-1]:
-                uvloop.run(_until_answering(probe, marker, running))  # It has worked off its queue.
+    with serving(server, workload.model, settings, checkout) as running:
+        yield Contender(server, name, settings, running)
+
+
+@contextmanager
+def _polling(port: int, path: str | None) -> Iterator[None]:
+    """Fetch `path` once a second, as an open page does."""
+    over = Event()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def poll() -> None:
+        pause_s = 0.5  # So that a measurement of N seconds holds N polls.
+        while path and not over.wait(pause_s):
+            with direct.open(f"http://127.0.0.1:{port}{path}", timeout=PATIENCE_S) as reply:
+                reply.read()
+            pause_s = 1
+
+    with ThreadPoolExecutor(1) as pool:
+        poller = pool.submit(poll)
+        try:
+            yield
+        finally:
+            over.set()
+        poller.result()
 
 
 def _load(workload: Workload, level: int, seconds: float) -> Load:
@@ -119,7 +174,7 @@ def _figures(run: Run, bad_turned_away: int) -> dict[str, Any]:
     }
 
 
-async def _until_answering(probe: HttpChannel, marker: Marker, running: Running) -> None:
+async def _until_answering(probe: Channel, marker: Marker, running: Running) -> None:
     give_up = time.monotonic() + PATIENCE_S
     try:
         while not marker(flight := await ask(probe, 0, PATIENCE_S)):
@@ -127,6 +182,7 @@ async def _until_answering(probe: HttpChannel, marker: Marker, running: Running)
                 raise NotServing(f"wrong answer ({flight.describe()})")
             if running.process.poll() is not None or time.monotonic() > give_up:
                 raise NotServing(f"{flight.describe()}; see {running.log}")
+            await probe.close()  # A gRPC channel would wait a second or more before it tried again.
             await asyncio.sleep(0.02)
     finally:
         await probe.close()

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from . import cache
-from .rivals import NO_TELEMETRY, SCRIPTS, SERVERS
+from .rivals import NO_TELEMETRY, SCRIPTS, SERVERS, Server
 
 _OUTER_NAMESPACE = "BENCHMARKS_OUTER_NAMESPACE"
 
@@ -36,6 +37,7 @@ class Running(NamedTuple):
     process: subprocess.Popen[bytes]
     port: int
     log: Path
+    began: float
 
     def family(self) -> list[psutil.Process]:
         """Its descendants, and orphans left in its session."""
@@ -55,21 +57,31 @@ class Running(NamedTuple):
         return total >> 20
 
 
+def _command(server: Server, port: int, grpc: bool) -> list[str | Path]:
+    python = cache.python(server.environment)
+    if server.environment != "carpool":
+        return [python, SCRIPTS / f"serve_{server.environment}.py"]
+    ports = ["--port=0", f"--grpc-port={port}"] if grpc else [f"--port={port}"]
+    verb, *arguments = server.arguments
+    return [python, "-m", "carpool", verb, *ports, *arguments]
+
+
 @contextmanager
-def serving(name: str, model: str, settings: Mapping[str, str]) -> Iterator[Running]:
-    environment = SERVERS[name].environment
-    python = cache.python(environment)
+def serving(name: str, model: str, settings: Mapping[str, str], checkout: Path) -> Iterator[Running]:
+    server = SERVERS[name]
+    python = cache.python(server.environment)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command: list[str | Path] = [python, SCRIPTS / f"serve_{environment}.py"]
-    if environment == "carpool":
-        command = [python, "-m", "carpool", "serve", command[1], "--port", str(port)]
+    command = _command(server, port, grpc="GRPC" in settings)
     cache.LOGS.mkdir(parents=True, exist_ok=True)
     log = cache.LOGS / f"{name}-{model}.log"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, log.open("wb") as output:
+        code = Path(scratch, "code")
+        if server.environment == "carpool":
+            cache.copy_carpool(checkout, code)
         env = {
             "PATH": f"{python.parent}:{os.environ['PATH']}",
-            "PYTHONPATH": str(SCRIPTS),
+            "PYTHONPATH": f"{SCRIPTS}:{code}",
             "HOME": scratch,
             "TMPDIR": scratch,
             "OMP_NUM_THREADS": "1",
@@ -83,7 +95,7 @@ def serving(name: str, model: str, settings: Mapping[str, str]) -> Iterator[Runn
         process = subprocess.Popen(
             command, env=env, cwd=scratch, stdout=output, stderr=output, start_new_session=True
         )
-        running = Running(process, port, log)
+        running = Running(process, port, log, time.monotonic())
         try:
             yield running
         finally:

@@ -59,7 +59,11 @@ def markdown(runs: Sequence[dict[str, Any]]) -> str:
 
 def _heading(name: str, load: int) -> str:
     workload = WORKLOADS[name]
-    unit = "requests a second offered" if workload.deadline_ms else "connection" + "s" * (load > 1)
+    unit = "connection" + "s" * (load > 1)
+    if workload.deadline_ms:
+        unit = "requests a second offered"
+    elif workload.is_grpc:
+        unit = "in flight"
     return f"{workload.title}, {load:,} {unit}"
 
 
@@ -87,9 +91,8 @@ def _rows(table: Table) -> Iterator[str]:
 
 
 def _ratio(ours: Sequence[Record], theirs: Sequence[Record]) -> float | None:
-    ratios = []
-    for run in {record["run"] for record in theirs}:
-        top, bottom = (middle([r for r in side if r["run"] == run], "rps") for side in (ours, theirs))
-        if top is not None and bottom:
-            ratios.append(top / bottom)
+    """The median of the rounds' own ratios, which the machine's drift moves least."""
+    tops = {(record["run"], record["repeat"]): record["rps"] for record in ours}
+    bottoms = {(record["run"], record["repeat"]): record["rps"] for record in theirs}
+    ratios = [tops[turn] / bottom for turn, bottom in bottoms.items() if bottom and turn in tops]
     return median(ratios) if ratios else None

@@ -13,11 +13,13 @@ SCRIPTS = Path(__file__).resolve().parent / "servers"
 MODEL_PACKAGES = "pandas==2.3.3 scikit-learn==1.7.2 onnxruntime==1.32.0 tokenizers==1.0.0 pillow==13.0.0"
 _NUMPY = "numpy==2.2.6"
 _UVICORN = f"{_NUMPY} uvicorn==0.58.0 httptools==0.9.0"
+_GRPC = "grpcio==1.86.1 protobuf==6.33.6"
 _FASTAPI = f"fastapi==0.168.4 {_UVICORN} uvloop==0.24.0 orjson==3.13.0"
 
 PACKAGES = {
     "assets": f"onnx==1.24.0 {_NUMPY} safetensors==0.8.0 huggingface-hub==2.8.0",
-    "carpool": f"{_FASTAPI} msgspec==0.23.0",
+    "carpool": f"{_FASTAPI} {_GRPC} msgspec==0.23.0",
+    "echo": f"{_GRPC} {_NUMPY} uvloop==0.24.0",
     "floor": f"httptools==0.9.0 {_NUMPY} uvloop==0.24.0 msgspec==0.23.0",
     "mosec": f"mosec==0.9.8 {_NUMPY} orjson==3.13.0",
     "triton": "nvidia-pytriton==0.7.0 numpy==1.26.4",
@@ -45,6 +47,14 @@ class Server(NamedTuple):
     """The request format; see `wire.py`."""
     settings: Mapping[str, str] = {}
     """By workload, with "*" for all: words such as "MAX_BATCH=8", read by the server's script."""
+    arguments: tuple[str | Path, ...] = ()
+    """For Carpool: what follows `carpool`."""
+    headers: Mapping[str, str] = {}
+    """Sent with every request."""
+    polled: str | None = None
+    """A path that is fetched once a second during a measurement."""
+    only: tuple[str, ...] = ()
+    """Its workloads, if not all."""
 
     def settings_for(self, workload: str) -> dict[str, str]:
         words = f"{self.settings.get('*', '')} {self.settings.get(workload, '')}".split()
@@ -52,10 +62,34 @@ class Server(NamedTuple):
 
 
 _SMALL_BATCHES = {"minilm": "MAX_BATCH=1", "resnet": "MAX_BATCH=8"}
+_MESH = ("mesh", "W2-mesh", "W3-mesh")
+_KEY = "5f0c1d7e9b3a4c62a8e4d1f07b6c9e23"
+_SERVE = ("serve", SCRIPTS / "serve_carpool.py")
+_SIDECAR = (
+    *("sidecar", "--upstream=unix:upstream.sock", "--batch-route=/predict", "--health-path=/health"),
+    # These differ from caller to caller, and would keep requests from sharing a call.
+    *(f"--ignore-header={name}" for name in ("x-forwarded-for", "x-real-ip", "x-envoy-external-address")),
+    *("--", "python", SCRIPTS / "serve_upstream.py"),
+)
+
+
+def _with_key(title: str, *flags: str) -> Server:
+    arguments = (*_SERVE, f"--api-keys={_KEY}", *flags)
+    headers = {"Authorization": f"Bearer {_KEY}"}
+    return Server(title, "carpool", "bare", arguments=arguments, headers=headers, only=_MESH)
+
 
 SERVERS = {
-    "carpool": Server("Carpool", "carpool", "bare"),
-    "carpool-v2": Server("Carpool, /v2", "carpool", "v2-columns"),
+    "carpool": Server("Carpool", "carpool", "bare", arguments=_SERVE),
+    "baseline": Server("Carpool, baseline", "carpool", "bare", arguments=_SERVE),
+    "carpool-v2": Server("Carpool, /v2", "carpool", "v2-columns", arguments=_SERVE),
+    "carpool-key": _with_key("Carpool, key"),
+    "carpool-key-log": _with_key("Carpool, key and access log", "--access-log", "--log-format=json"),
+    "carpool-ui": Server(
+        "Carpool, /ui open", "carpool", "bare", arguments=_SERVE, polled="/_carpool/ui/state", only=_MESH
+    ),
+    "carpool-sidecar": Server("Carpool, sidecar", "carpool", "rows", arguments=_SIDECAR, only=_MESH),
+    "grpc-echo": Server("grpc.aio echo", "echo", "grpc-echo", only=("grpc",)),
     "floor": Server("floor", "floor", "bare", _SMALL_BATCHES),
     "mosec": Server("mosec", "mosec", "bare", {**_SMALL_BATCHES, "overload": "MAX_QUEUE=64"}),
     "triton": Server("Triton", "triton", "v2", {**_SMALL_BATCHES, "overload": "QUEUE_MS=50"}),

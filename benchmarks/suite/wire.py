@@ -6,6 +6,8 @@ rows        {"rows": [item]}
 v2          Open Inference Protocol: a table's row as one tensor; photos and big tensors in binary
 v2-json     the same, but a photo is a base64 string
 v2-columns  as v2, but a table's row is one tensor a column
+grpc        a ModelInfer message with one tensor
+grpc-echo   the same, and the reply is that message
 """
 
 from __future__ import annotations
@@ -15,6 +17,8 @@ import struct
 from typing import Any
 
 import msgspec
+import numpy as np
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from carpool.bench.http import Request
 
@@ -45,9 +49,24 @@ def encode(wire: str, model: str, item: Any) -> Request:
     return Request(msgspec.json.encode({"inputs": inputs}), JSON)
 
 
-def decode(wire: str, body: bytes) -> Any:
+def grpc_message(values: list[float]) -> bytes:
+    tensor = {"name": "x", "shape": [1, len(values)], "datatype": "FP64"}
+    data = np.array(values, "<f8").tobytes()
+    message = ModelInferRequest(model_name="predict", inputs=[tensor], raw_input_contents=[data])
+    return bytes(message.SerializeToString())
+
+
+def decode(wire: str, body: bytes) -> list[float]:
+    if wire == "grpc":
+        return np.frombuffer(ModelInferResponse.FromString(body).raw_output_contents[0], "<f8").tolist()
+    if wire == "grpc-echo":
+        return np.frombuffer(ModelInferRequest.FromString(body).raw_input_contents[0], "<f8").tolist()
     reply = msgspec.json.decode(body)
-    return reply["outputs"][0]["data"] if wire.startswith("v2") else reply[0] if wire == "rows" else reply
+    if wire.startswith("v2"):
+        reply = reply["outputs"][0]["data"]
+    elif wire == "rows":
+        reply = reply[0]
+    return reply if isinstance(reply, list) else [reply]
 
 
 def _floats(name: str, values: list[float]) -> dict[str, Any]:

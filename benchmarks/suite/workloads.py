@@ -5,28 +5,47 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .rivals import SERVERS
+
 
 class Workload(NamedTuple):
     title: str
     model: str
     loads: tuple[int, ...] = (256,)
-    """Connections; or, where there is a deadline, requests a second."""
-    wrk: bool = False
-    """Timed by wrk. The others are timed by `carpool bench`'s generator, which judges every answer."""
+    """Connections, or gRPC calls at once; or, where there is a deadline, requests a second."""
+    tool: str | None = None
+    """What times it: "wrk" or "h2load"; or else `carpool bench`'s generator, which judges every answer."""
+    traffic: str | None = None
+    """The heads that its requests have; see `traffic.py`. With none, only the headers that are needed."""
     deadline_ms: int | None = None
     tolerance: float = 1e-9
     settings: Mapping[str, str] = {}
     only: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
 
-    def suits(self, server: str) -> bool:
-        return server not in self.without and (not self.only or server in self.only)
+    @property
+    def is_grpc(self) -> bool:
+        return self.tool == "h2load"
 
 
 WORKLOADS = {
-    "W1": Workload("W1: sum of 4 floats", "rowsum", (1, 256), wrk=True),
-    "W2": Workload("W2: simulated accelerator", "accelerator", wrk=True),
-    "W3": Workload("W3: random forest on a DataFrame", "forest", wrk=True),
+    "mesh": Workload("Text lengths, through a mesh", "length", tool="wrk", traffic="mesh"),
+    "ingress": Workload("Text lengths, through an ingress", "length", tool="wrk", traffic="ingress"),
+    "varied": Workload("Text lengths, straight from clients", "length", tool="wrk", traffic="varied"),
+    "same": Workload("Text lengths, one request repeated", "length", tool="wrk", traffic="same"),
+    "fresh": Workload("Text lengths, a new connection each", "length", tool="wrk", traffic="fresh"),
+    "grpc": Workload(
+        "gRPC: sum of 4 floats",
+        "rowsum",
+        tool="h2load",
+        settings={"GRPC": "1"},
+        only=("carpool", "baseline", "triton", "grpc-echo"),
+    ),
+    "W1": Workload("W1: sum of 4 floats", "rowsum", (1, 256), tool="wrk"),
+    "W2": Workload("W2: simulated accelerator", "accelerator", tool="wrk"),
+    "W3": Workload("W3: random forest on a DataFrame", "forest", tool="wrk"),
+    "W2-mesh": Workload("W2 through a mesh", "accelerator", tool="wrk", traffic="mesh"),
+    "W3-mesh": Workload("W3 through a mesh", "forest", tool="wrk", traffic="mesh"),
     "minilm": Workload("MiniLM on mixed lengths", "minilm", tolerance=1e-4),
     "resnet": Workload("ResNet-18 on JPEG photos", "resnet", tolerance=1e-3, without=("carpool-v2",)),
     # The model takes at most 32 rows, in 52 ms: 615 a second. The loads are 2 and 5 times that.
@@ -40,6 +59,14 @@ WORKLOADS = {
     # The floor has no error handling at all: the first bad row ends it.
     "bad": Workload("W2 with 1% bad requests", "picky", without=("floor",)),
     "tensors": Workload(
-        "600 KB binary tensors", "channels", (32,), wrk=True, tolerance=1e-4, only=("carpool-v2", "triton")
+        "600 KB binary tensors", "channels", (32,), tool="wrk", tolerance=1e-4, only=("carpool-v2", "triton")
     ),
 }
+
+
+def suits(name: str, server: str) -> bool:
+    """Whether this workload is run on this server."""
+    workload = WORKLOADS[name]
+    if server in workload.without or (workload.only and server not in workload.only):
+        return False
+    return not SERVERS[server].only or name in SERVERS[server].only

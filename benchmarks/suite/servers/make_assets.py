@@ -5,9 +5,9 @@ from __future__ import annotations
 import base64
 import io
 import json
+import math
 import random
 import shutil
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -40,12 +40,26 @@ def patients() -> list[Any]:
     return list(table.to_dict("records"))
 
 
+def prose() -> list[str]:
+    """The words of scikit-learn's data set notes."""
+    loaders = (datasets.load_iris, datasets.load_wine, datasets.load_digits, datasets.load_breast_cancer)
+    return [word for load in loaders for word in load().DESCR.split() if word.strip(".,").isalpha()]
+
+
+def texts_of_any_length() -> list[Any]:
+    """Lengths are log-normal, and the first text has the median's 200 characters."""
+    text = " ".join(prose() * 10)
+    chance = random.Random(0)
+    lengths = [200, *(math.ceil(chance.lognormvariate(math.log(200), 0.8)) for _ in range(19_999))]
+    starts = [chance.randrange(len(text) - length) for length in lengths]
+    return [text[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+
+
 def texts() -> list[Any]:
-    """Four queries of 4 to 12 words to one passage of 100 to 180, cut from scikit-learn's data set notes."""
+    """Four queries of 4 to 12 words to one passage of 100 to 180."""
     for source, name in (("onnx/model.onnx", "minilm.onnx"), ("tokenizer.json", "minilm-tokenizer.json")):
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", source), shared.ASSETS / name)
-    loaders = (datasets.load_iris, datasets.load_wine, datasets.load_digits, datasets.load_breast_cancer)
-    words = [word for load in loaders for word in load().DESCR.split() if word.strip(".,").isalpha()]
+    words = prose()
     chance = random.Random(0)
     lengths = [chance.randint(100, 180) if n % 5 == 4 else chance.randint(4, 12) for n in range(200)]
     starts = chance.sample(range(len(words) - 180), len(lengths))
@@ -120,6 +134,7 @@ def write_resnet() -> None:
 
 ITEMS: dict[str, Callable[[], list[Any]]] = {
     "picky": rows_with_bad_ones,
+    "length": texts_of_any_length,
     "forest": patients,
     "minilm": texts,
     "resnet": photos,
@@ -133,7 +148,7 @@ def answer_alone(model: shared.Model, item: Any) -> list[float] | None:
             model(np.frombuffer(base64.b64decode(item), np.float32).reshape(1, 3, 224, 224))[0].tolist()
         )
     try:
-        return list(model(shared.stack([item]))[0].tolist())
+        return list(model(shared.stack([item])).ravel().tolist())
     except ValueError:
         if shared.MODEL != "picky":
             raise
@@ -141,7 +156,6 @@ def answer_alone(model: shared.Model, item: Any) -> list[float] | None:
 
 
 def main(name: str) -> None:
-    shared.MODEL = name
     items = ITEMS.get(name, rows)()
     # The simulated devices answer as these do, but would sleep through every row.
     quick = {
@@ -155,4 +169,4 @@ def main(name: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(shared.MODEL)

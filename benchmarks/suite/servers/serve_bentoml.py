@@ -9,7 +9,8 @@ import sys
 import bentoml
 import shared_model as shared
 
-Row = {"forest": dict[str, float], "minilm": str, "resnet": str}.get(shared.MODEL, list[float])
+Row = {"forest": dict[str, float], "length": str, "minilm": str, "resnet": str}.get(shared.MODEL, list[float])
+Answer = int if shared.MODEL == "length" else list[float]
 
 
 @bentoml.service(workers=1, metrics={"enabled": False}, logging={"access": {"enabled": False}})
@@ -22,8 +23,8 @@ class Predictor:
         max_batch_size=shared.MAX_BATCH,
         max_latency_ms=shared.DEADLINE_MS or int(os.environ["MAX_LATENCY_MS"]),
     )
-    def predict(self, rows: list[Row]) -> list[list[float]]:
-        answers: list[list[float]] = self.model(shared.stack(rows)).tolist()
+    def predict(self, rows: list[Row]) -> list[Answer]:
+        answers: list[Answer] = self.model(shared.stack(rows)).tolist()
         return answers
 
 

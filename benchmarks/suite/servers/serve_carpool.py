@@ -11,7 +11,7 @@ if shared.MODEL == "forest":
     import pandas as pd
 
     Batch: Any = Annotated[pd.DataFrame, carpool.Columns(dict.fromkeys(shared.COLUMNS, float))]
-elif shared.MODEL == "minilm":
+elif shared.TAKES_TEXT:
     Batch = list[str]
 elif shared.MODEL == "resnet":
     Batch = Annotated[np.ndarray, carpool.Pixels(size=shared.PHOTO_SIZE)]
@@ -20,11 +20,14 @@ elif shared.MODEL == "channels":
 else:
     Batch = Annotated[np.ndarray, carpool.Tensor("float64", (4,))]
 
+Answers: Any = list[int] if shared.MODEL == "length" else np.ndarray
+
 
 @carpool.model(name="predict", max_batch_size=shared.MAX_BATCH)
 class Predictor:
     def __init__(self) -> None:
         self.model = shared.load()
 
-    def __call__(self, x: Batch) -> np.ndarray:
-        return self.model(x)
+    def __call__(self, x: Batch) -> Answers:
+        answers = self.model(x)
+        return answers if Answers is np.ndarray else answers.tolist()

@@ -18,6 +18,7 @@ import shared_model as shared
 
 INPUTS = {
     "forest": ("TYPE_FP64", [len(shared.COLUMNS)]),
+    "length": ("TYPE_STRING", [1]),
     "minilm": ("TYPE_STRING", [1]),
     "resnet": ("TYPE_STRING", [1]),
     "channels": ("TYPE_FP32", [3, 224, 224]),
@@ -33,15 +34,17 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         """Answer a batch of requests, of one row each."""
         batch = np.concatenate([request.inputs()[0].as_numpy() for request in requests])
-        if shared.MODEL == "minilm":
+        if shared.TAKES_TEXT:
             batch = [text.decode() for text in batch[:, 0]]
         elif shared.MODEL == "resnet":
             batch = shared.stack(batch[:, 0])
-        return [self.pb.InferenceResponse([self.pb.Tensor("y", y[None])]) for y in self.model(batch)]
+        return [self.pb.InferenceResponse([self.pb.Tensor("y", y.reshape(1, -1))]) for y in self.model(batch)]
 
 
 def config() -> str:
     output_type = "TYPE_FP64" if INPUT_TYPE == "TYPE_FP64" else "TYPE_FP32"
+    if shared.MODEL == "length":
+        output_type = "TYPE_INT64"
     queue_ms = int(os.environ.get("QUEUE_MS", "0"))  # It sheds load far better than `max_queue_size`.
     return f"""
         backend: "python"
@@ -71,14 +74,15 @@ if __name__ == "__main__":
     # Triton embeds Python, and has to load this interpreter's libpython, not the system's.
     libraries = [sysconfig.get_config_var("LIBDIR"), str(packages / "nvidia_pytriton.libs")]
     os.environ["LD_LIBRARY_PATH"] = ":".join(libraries)
+    spoken, unspoken = ("grpc", "http") if shared.GRPC else ("http", "grpc")
     os.execl(
         wheel / "bin/tritonserver",
         "tritonserver",
         f"--model-repository={model.parent}",
         f"--backend-directory={backends}",
-        f"--http-address={shared.HOST}",
-        f"--http-port={shared.PORT}",
-        "--allow-grpc=false",
+        f"--{spoken}-address={shared.HOST}",
+        f"--{spoken}-port={shared.PORT}",
+        f"--allow-{unspoken}=false",
         "--allow-metrics=false",
         "--disable-auto-complete-config",
         "--exit-timeout-secs=1",

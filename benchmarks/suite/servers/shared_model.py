@@ -28,14 +28,21 @@ DEADLINE_MS = int(os.environ.get("DEADLINE_MS", "0"))
 MAX_QUEUE = int(os.environ.get("MAX_QUEUE", "0"))
 # For servers whose model would otherwise block their event loop.
 IN_THREAD = os.environ.get("IN_THREAD") == "1"
+# Whether PORT speaks gRPC.
+GRPC = os.environ.get("GRPC") == "1"
 COLUMNS: list[str] = json.loads((ASSETS / "columns.json").read_text()) if MODEL == "forest" else []
 PHOTO_SIZE = (224, 224)
+TAKES_TEXT = MODEL in ("length", "minilm")
 
 Model = Callable[[Any], np.ndarray]
 
 
 def row_sum(batch: np.ndarray) -> np.ndarray:
     return batch.sum(axis=1, keepdims=True)
+
+
+def length(texts: list[str]) -> np.ndarray:
+    return np.array([len(text) for text in texts])
 
 
 def accelerator(fixed_ms: float, row_ms: float, *, picky: bool = False) -> Model:
@@ -99,6 +106,7 @@ def resnet() -> Model:
 
 LOADERS: dict[str, Callable[[], Model]] = {
     "rowsum": lambda: row_sum,
+    "length": lambda: length,
     "accelerator": lambda: accelerator(5, 0.05),
     "picky": lambda: accelerator(5, 0.05, picky=True),
     "slow": lambda: accelerator(20, 1),
@@ -129,7 +137,7 @@ def parser(loads: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
 
 def stack(items: Sequence[Any]) -> Any:
     """The model's batch, from one item a request."""
-    if MODEL == "minilm":
+    if TAKES_TEXT:
         return list(items)
     if MODEL == "resnet":
         return np.stack([decode_photo(item) for item in items])
