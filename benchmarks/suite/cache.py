@@ -55,7 +55,7 @@ def make_assets(model: str) -> None:
     install("assets")
     print(f"making the files for {model} in {ASSETS}", file=sys.stderr)
     ASSETS.mkdir(parents=True, exist_ok=True)
-    _run(python("assets"), SCRIPTS / "make_assets.py", MODEL=model)
+    _run(python("assets"), SCRIPTS / "make_assets.py", model)
     (ASSETS / f"{model}.recipe").write_text(recipe)
 
 
@@ -73,7 +73,7 @@ def _is_fresh(stamp: Path, recipe: str) -> bool:
     return stamp.is_file() and stamp.read_text() == recipe
 
 
-def _run(*command: str | Path, **variables: str) -> None:
-    env = {**os.environ, **NO_TELEMETRY, "ASSETS": str(ASSETS), **variables}
+def _run(*command: str | Path) -> None:
+    env = {**os.environ, **NO_TELEMETRY, "ASSETS": str(ASSETS), "MODEL": "rowsum"}
     if subprocess.run(command, env=env).returncode:
         raise SystemExit(f"this command failed: {' '.join(map(str, command))}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 import urllib.request
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -57,7 +58,7 @@ class Marker:
             if got == expected:
                 return True
             return len(got) == len(expected) and np.allclose(got, expected, self._tolerance, self._tolerance)
-        except (msgspec.DecodeError, DecodeError, LookupError, TypeError, ValueError):
+        except (msgspec.DecodeError, DecodeError, zlib.error, LookupError, TypeError, ValueError):
             return False
 
 

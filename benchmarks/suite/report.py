@@ -52,9 +52,17 @@ def markdown(runs: Sequence[dict[str, Any]]) -> str:
         lines += [f"### {heading}", "", *_rows(table), ""]
     for run in runs:
         lines += [f"- Did not finish: {failure}" for failure in run["failures"]]
-    setups = (f"{run['machine']}, {run['seconds']} s a measurement, commit {run['commit']}" for run in runs)
-    lines += [f"- {setup}" for setup in dict.fromkeys(setups)]
+    lines += [f"- {setup}" for setup in dict.fromkeys(map(_setup, runs))]
     return "\n".join(lines) + "\n"
+
+
+def _setup(run: dict[str, Any]) -> str:
+    setup = f"{run['machine']}, {run['seconds']} s a measurement, commit {run['commit']}"
+    if run.get("baseline"):
+        setup += f", baseline {run['baseline']}"
+    if run.get("together"):
+        setup += ", servers up together"
+    return setup
 
 
 def _heading(name: str, load: int) -> str:

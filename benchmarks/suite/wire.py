@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import base64
 import struct
+import zlib
 from typing import Any
 
 import msgspec
@@ -23,6 +24,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from carpool.bench.http import Request
 
 JSON = {"content-type": "application/json"}
+GZIP_MAGIC = b"\x1f\x8b"
 
 
 def path(wire: str) -> str:
@@ -61,6 +63,8 @@ def decode(wire: str, body: bytes) -> list[float]:
         return np.frombuffer(ModelInferResponse.FromString(body).raw_output_contents[0], "<f8").tolist()
     if wire == "grpc-echo":
         return np.frombuffer(ModelInferRequest.FromString(body).raw_input_contents[0], "<f8").tolist()
+    if body.startswith(GZIP_MAGIC):  # Triton compresses for any client that accepts it.
+        body = zlib.decompress(body, wbits=16 + zlib.MAX_WBITS)
     reply = msgspec.json.decode(body)
     if wire.startswith("v2"):
         reply = reply["outputs"][0]["data"]

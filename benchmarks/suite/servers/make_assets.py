@@ -8,6 +8,7 @@ import json
 import math
 import random
 import shutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -156,6 +157,7 @@ def answer_alone(model: shared.Model, item: Any) -> list[float] | None:
 
 
 def main(name: str) -> None:
+    shared.MODEL = name
     items = ITEMS.get(name, rows)()
     # The simulated devices answer as these do, but would sleep through every row.
     quick = {
@@ -169,4 +171,4 @@ def main(name: str) -> None:
 
 
 if __name__ == "__main__":
-    main(shared.MODEL)
+    main(sys.argv[1])

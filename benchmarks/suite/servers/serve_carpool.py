@@ -11,7 +11,7 @@ if shared.MODEL == "forest":
     import pandas as pd
 
     Batch: Any = Annotated[pd.DataFrame, carpool.Columns(dict.fromkeys(shared.COLUMNS, float))]
-elif shared.TAKES_TEXT:
+elif shared.MODEL in shared.TEXT_MODELS:
     Batch = list[str]
 elif shared.MODEL == "resnet":
     Batch = Annotated[np.ndarray, carpool.Pixels(size=shared.PHOTO_SIZE)]

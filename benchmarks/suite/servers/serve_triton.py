@@ -34,7 +34,7 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         """Answer a batch of requests, of one row each."""
         batch = np.concatenate([request.inputs()[0].as_numpy() for request in requests])
-        if shared.TAKES_TEXT:
+        if shared.MODEL in shared.TEXT_MODELS:
             batch = [text.decode() for text in batch[:, 0]]
         elif shared.MODEL == "resnet":
             batch = shared.stack(batch[:, 0])

@@ -32,7 +32,7 @@ IN_THREAD = os.environ.get("IN_THREAD") == "1"
 GRPC = os.environ.get("GRPC") == "1"
 COLUMNS: list[str] = json.loads((ASSETS / "columns.json").read_text()) if MODEL == "forest" else []
 PHOTO_SIZE = (224, 224)
-TAKES_TEXT = MODEL in ("length", "minilm")
+TEXT_MODELS = ("length", "minilm")
 
 Model = Callable[[Any], np.ndarray]
 
@@ -137,7 +137,7 @@ def parser(loads: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
 
 def stack(items: Sequence[Any]) -> Any:
     """The model's batch, from one item a request."""
-    if TAKES_TEXT:
+    if MODEL in TEXT_MODELS:
         return list(items)
     if MODEL == "resnet":
         return np.stack([decode_photo(item) for item in items])
