@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
-.PHONY: demo test test-heavy lint
+.PHONY: demo test test-heavy lint schema
 
 demo: .venv/core
 	$(BIN)/carpool serve --demo
@@ -18,6 +18,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	.ci/typecheck
+
+# Compiles the gRPC schema. The result is committed, so that serving needs no compiler.
+schema: .venv/dev
+	cd gateway/protocols/grpc && $(CURDIR)/$(BIN)/python -P -m grpc_tools.protoc -I. -oschema.binpb *.proto
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -94,7 +94,7 @@ class GrpcChannel:
 
 
 async def declared_inputs(endpoint: Endpoint) -> list[tensors.Spec]:
-    question = MESSAGES["ModelName"](name=endpoint.model).SerializeToString()
+    question = MESSAGES["ModelMetadataRequest"](name=endpoint.model).SerializeToString()
     channel = GrpcChannel(endpoint, [question], "ModelMetadata")
     try:
         reply = await ask(channel, 0, LOOKUP_TIMEOUT_S)
@@ -102,14 +102,14 @@ async def declared_inputs(endpoint: Endpoint) -> list[tensors.Spec]:
         await channel.close()
     if reply.status != 200:
         raise BenchError(f"{endpoint.shown}: {reply.describe()}")
-    inputs = MESSAGES["ModelMetadata"].FromString(reply.body).inputs
+    inputs = MESSAGES["ModelMetadataResponse"].FromString(reply.body).inputs
     return [tensors.Spec(tensor.name, tensor.datatype, list(tensor.shape)) for tensor in inputs]
 
 
 def to_message(item: Input, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> bytes:
     try:
         request = tensors.to_request(item, specs)
-        message = MESSAGES["InferRequest"](
+        message = MESSAGES["ModelInferRequest"](
             model_name=endpoint.model,
             parameters=_parameters(request),
             inputs=[
@@ -130,12 +130,14 @@ def to_message(item: Input, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -
 
 def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
     given = holder.get("parameters", {}).items()
-    return {name: MESSAGES["Parameter"](**{_PARAMETER_FIELDS[type(value)]: value}) for name, value in given}
+    return {
+        name: MESSAGES["InferParameter"](**{_PARAMETER_FIELDS[type(value)]: value}) for name, value in given
+    }
 
 
 def read_answer(reply: Flight) -> Any:
     try:
-        message = MESSAGES["InferResponse"].FromString(reply.body)
+        message = MESSAGES["ModelInferResponse"].FromString(reply.body)
         raw = message.raw_output_contents
         return {
             tensor.name: [

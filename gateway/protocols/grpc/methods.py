@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ...errors import HttpError
 from ...models.repository import repository_of
@@ -19,14 +19,9 @@ if TYPE_CHECKING:
 
 Headers = Mapping[str, str]
 Fields = dict[str, Any]
+Method = Callable[[Any, Headers], Awaitable[Fields]]  # From a request to its response's fields.
 
 _LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
-
-
-class Method(NamedTuple):
-    request: str
-    response: str
-    answer: Callable[[Any, Headers], Awaitable[Fields]]
 
 
 class Methods:
@@ -36,24 +31,24 @@ class Methods:
 
     def by_name(self) -> dict[str, Method]:
         return {
-            "ServerLive": Method("Empty", "Live", self._live),
-            "ServerReady": Method("Empty", "Ready", self._ready),
-            "ServerMetadata": Method("Empty", "ServerMetadata", self._server_metadata),
-            "ModelReady": Method("ModelName", "Ready", self._model_ready),
-            "ModelMetadata": Method("ModelName", "ModelMetadata", self._model_metadata),
-            "ModelConfig": Method("ModelName", "ConfigResponse", self._model_config),
-            "ModelStatistics": Method("ModelName", "Statistics", self._statistics),
-            "RepositoryIndex": Method("IndexRequest", "Index", self._index),
-            "RepositoryModelLoad": Method("LoadRequest", "LoadResponse", self._load),
-            "RepositoryModelUnload": Method("LoadRequest", "LoadResponse", self._unload),
-            "SystemSharedMemoryStatus": Method("Named", "SystemRegions", self._status("system")),
-            "SystemSharedMemoryRegister": Method("SystemRegion", "Empty", self._register_system),
-            "SystemSharedMemoryUnregister": Method("Named", "Empty", self._unregister("system")),
-            "CudaSharedMemoryStatus": Method("Named", "CudaRegions", self._status("cuda")),
-            "CudaSharedMemoryRegister": Method("CudaRegisterRequest", "Empty", self._register_cuda),
-            "CudaSharedMemoryUnregister": Method("Named", "Empty", self._unregister("cuda")),
-            "TraceSetting": Method("TraceSettings", "TraceSettings", self._trace),
-            "LogSettings": Method("LogSettings", "LogSettings", self._log),
+            "ServerLive": self._live,
+            "ServerReady": self._ready,
+            "ServerMetadata": self._server_metadata,
+            "ModelReady": self._model_ready,
+            "ModelMetadata": self._model_metadata,
+            "ModelConfig": self._model_config,
+            "ModelStatistics": self._statistics,
+            "RepositoryIndex": self._index,
+            "RepositoryModelLoad": self._load,
+            "RepositoryModelUnload": self._unload,
+            "SystemSharedMemoryStatus": self._status("system"),
+            "SystemSharedMemoryRegister": self._register_system,
+            "SystemSharedMemoryUnregister": self._unregister("system"),
+            "CudaSharedMemoryStatus": self._status("cuda"),
+            "CudaSharedMemoryRegister": self._register_cuda,
+            "CudaSharedMemoryUnregister": self._unregister("cuda"),
+            "TraceSetting": self._trace,
+            "LogSettings": self._log,
         }
 
     async def _live(self, request: Any, headers: Headers) -> Fields:
@@ -90,14 +85,14 @@ class Methods:
         self._permit("control", headers)
         name, parameters = _model_name(request), chosen_values(request.parameters)
         await repository_of(self._registry).load(name, parameters, lambda more: self._permit(more, headers))
-        return {"model_name": name, "done": True}
+        return {"model_name": name, "isLoaded": True}
 
     async def _unload(self, request: Any, headers: Headers) -> Fields:
         self._permit("control", headers)
         await repository_of(self._registry).unload(_model_name(request))
-        return {"model_name": _model_name(request), "done": True}
+        return {"model_name": _model_name(request), "isUnloaded": True}
 
-    def _status(self, place: Place) -> Callable[[Any, Headers], Awaitable[Fields]]:
+    def _status(self, place: Place) -> Method:
         async def status(request: Any, headers: Headers) -> Fields:
             return {
                 "regions": {region["name"]: region for region in self._memory.status(place, request.name)}
@@ -105,7 +100,7 @@ class Methods:
 
         return status
 
-    def _unregister(self, place: Place) -> Callable[[Any, Headers], Awaitable[Fields]]:
+    def _unregister(self, place: Place) -> Method:
         async def unregister(request: Any, headers: Headers) -> Fields:
             self._permit("shared_memory", headers)
             self._memory.unregister(place, request.name)

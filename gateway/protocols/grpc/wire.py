@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import object_array, show
 
+from ...errors import HttpError
 from ...models.job import Inference
 from ..v2.messages import Input, Output, Request
 from ..v2.outputs import output_tensors, reply_parameters
@@ -18,7 +19,7 @@ from ..v2.tensors import TEXT_TYPES, Array, byte_strings, pack_tensor
 from .schema import MESSAGES, chosen_values
 
 # For each datatype that has typed contents: their field, and the dtype that the field holds.
-_CONTENTS = {
+CONTENTS = {
     "BOOL": ("bool_contents", "bool"),
     **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", "int32")),
     "INT64": ("int64_contents", "int64"),
@@ -36,6 +37,21 @@ def parse(kind: str, data: bytes) -> Any:
         return MESSAGES[kind].FromString(data)
     except (DecodeError, UnicodeError):
         raise BadInput("the message is not one that this method takes") from None
+
+
+def request_id_in(data: bytes) -> str:
+    """Empty if the message is no inference request."""
+    try:
+        return str(parse("ModelInferRequest", data).id)
+    except BadInput:
+        return ""
+
+
+async def write(context: Any, data: bytes) -> None:
+    try:
+        await context.write(data)
+    except Exception:  # The caller has left, which is nobody's fault.
+        raise HttpError(499, "the stream was closed") from None
 
 
 def is_typed(message: Any) -> bool:
@@ -59,40 +75,46 @@ def to_request(message: Any) -> Request:
     for index, (ours, theirs) in enumerate(carried):
         if blobs and theirs.contents.ListFields():
             raise BadInput(f"input {show(ours.name)} has contents, but the request has raw_input_contents")
-        ours.data = memoryview(blobs[index]) if blobs else _typed_values(theirs)
+        if blobs:
+            ours.data = memoryview(blobs[index])
+        else:
+            ours.data = typed_values(ours.name, ours.datatype, theirs.contents)
     outputs = [Output(output.name, chosen_values(output.parameters)) for output in message.outputs]
     return Request(inputs, message.id, chosen_values(message.parameters), outputs)
 
 
-def _typed_values(tensor: Any) -> Array:
-    if tensor.datatype not in _CONTENTS:
-        name, datatype = show(tensor.name), show(tensor.datatype)
-        raise BadInput(f"input {name} has datatype {datatype}, which typed contents cannot hold")
-    field, dtype = _CONTENTS[tensor.datatype]
-    values = list(getattr(tensor.contents, field))
+def typed_values(name: str, datatype: str, contents: Any) -> Array:
+    if datatype not in CONTENTS:
+        raise BadInput(f"input {show(name)} has datatype {show(datatype)}, which typed contents cannot hold")
+    field, dtype = CONTENTS[datatype]
+    values = list(getattr(contents, field))
     return object_array(values) if dtype == "object" else np.array(values, dtype)
 
 
 def to_response(inference: Inference, result: Mapping[str, Array], typed: bool) -> Any:
     model, wanted = inference.model, inference.state
     tensors = output_tensors(result, wanted, model.options.labels)
-    response = MESSAGES["InferResponse"](
+    response = MESSAGES["ModelInferResponse"](
         model_name=model.name, model_version=model.version, id=inference.terms.id
     )
-    set_parameters(response, reply_parameters(tensors, wanted))
-    typed = typed and all(tensor.datatype in _CONTENTS for tensor in tensors)
+    _set_parameters(response, reply_parameters(tensors, wanted))
+    typed = typed and all(tensor.datatype in CONTENTS for tensor in tensors)
     for tensor in tensors:
         array = tensor.array
         output = response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=array.shape)
-        set_parameters(output, tensor.parameters)
+        _set_parameters(output, tensor.parameters)
         if not typed:  # Clients find an output's entry by its position, so one in shared memory has one too.
             response.raw_output_contents.append(b"" if tensor.is_shared else pack_tensor(array))
         elif not tensor.is_shared:
-            values = byte_strings(array) if array.dtype.hasobject else array.ravel().tolist()
-            getattr(output.contents, _CONTENTS[tensor.datatype][0]).extend(values)
+            fill_contents(output, array)
     return response
 
 
-def set_parameters(message: Any, parameters: Mapping[str, Any]) -> None:
+def fill_contents(output: Any, array: Array) -> None:
+    values = byte_strings(array) if array.dtype.hasobject else array.ravel().tolist()
+    getattr(output.contents, CONTENTS[output.datatype][0]).extend(values)
+
+
+def _set_parameters(message: Any, parameters: Mapping[str, Any]) -> None:
     for name, value in parameters.items():
         setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)

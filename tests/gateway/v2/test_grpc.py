@@ -7,6 +7,12 @@ import sys
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_reflection.v1alpha import reflection_pb2
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
@@ -91,6 +97,51 @@ def test_no_method_but_health_is_open_without_a_key(locked, headers):
     assert not_refused == {"ServerLive": grpc.StatusCode.OK, "ServerReady": grpc.StatusCode.OK}
 
 
+def test_health_checks_need_no_key(locked):
+    check = HealthStub(locked.channel).Check
+    for name in ("", SERVICE, "tagged"):
+        assert check(HealthCheckRequest(service=name)).status == HealthCheckResponse.SERVING
+    with pytest.raises(grpc.RpcError, match="no service or model named 'nobody'") as caught:
+        check(HealthCheckRequest(service="nobody"))
+    assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_a_watch_follows_its_model_out_and_back_in(server, stub):
+    with grpc.insecure_channel(server.grpc) as channel:
+        watch = HealthStub(channel).Watch(HealthCheckRequest(service="spare"))
+        assert next(watch).status == HealthCheckResponse.SERVING
+        stub.RepositoryModelUnload(pb.RepositoryModelUnloadRequest(model_name="spare"))
+        assert next(watch).status == HealthCheckResponse.SERVICE_UNKNOWN
+        stub.RepositoryModelLoad(pb.RepositoryModelLoadRequest(model_name="spare"))
+        assert next(watch).status == HealthCheckResponse.SERVING
+
+
+def test_a_client_learns_the_schema_by_reflection(server):
+    with grpc.insecure_channel(server.grpc) as channel:
+        database = ProtoReflectionDescriptorDatabase(channel)
+        pool = DescriptorPool(database)
+        services = {name: pool.FindServiceByName(name) for name in database.get_services()}
+        assert {SERVICE, "grpc.health.v1.Health"} <= services.keys()
+        assert {method.name for method in services[SERVICE].methods} == set(METHODS)
+        with pytest.raises(KeyError):
+            database.FindFileContainingSymbol("inference.Nothing")
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_needs_the_key_and_names_the_replies_that_a_stream_really_has(locked, version):
+    call = locked.channel.stream_stream(
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
+        reflection_pb2.ServerReflectionRequest.SerializeToString,
+        reflection_pb2.ServerReflectionResponse.FromString,
+    )
+    request = reflection_pb2.ServerReflectionRequest(file_containing_symbol=f"{SERVICE}.ModelStreamInfer")
+    assert call(iter([request])).code() == grpc.StatusCode.UNAUTHENTICATED
+    (reply,) = call(iter([request]), metadata=tuple(KEY.items()))
+    file = FileDescriptorProto.FromString(reply.file_descriptor_response.file_descriptor_proto[0])
+    replies = {method.name: method.output_type for method in file.service[0].method}
+    assert replies["ModelStreamInfer"] == ".inference.ModelInferResponse"
+
+
 def test_every_method_exists_and_those_that_change_the_server_name_their_flag(locked):
     changes = {
         "TraceSetting": pb.TraceSettingRequest(settings={"trace_rate": {"value": ["1"]}}),
@@ -153,6 +204,12 @@ def test_response_headers_are_trailing_metadata(stub):
     assert dict(call.trailing_metadata())["x-seen"] == "7"
 
 
+def test_repeated_metadata_is_joined_and_binary_metadata_left_out(stub):
+    request = typed("user", "BYTES", [1], bytes_contents=[b"a"])
+    reply = stub.ModelInfer(request, metadata=[("x-user", "a"), ("x-trace-bin", b"\xff"), ("x-user", "b")])
+    assert reply.outputs[0].contents.bytes_contents == [b"a, b"]
+
+
 @pytest.mark.parametrize(
     ("request_", "code", "text"),
     [
@@ -193,6 +250,8 @@ def test_over_tls_a_shutdown_answers_what_was_accepted_and_refuses_the_rest(tmp_
     ):
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         running = stub.ModelInfer.future(typed("tagged", "FP32", [1, 2], fp32_contents=[-1, 3]))
+        watch = HealthStub(channel).Watch(HealthCheckRequest(service="tagged"))
+        assert next(watch).status == HealthCheckResponse.SERVING
         server.gate.wait_held()
         server.process.terminate()
 
@@ -204,6 +263,8 @@ def test_over_tls_a_shutdown_answers_what_was_accepted_and_refuses_the_rest(tmp_
 
         wait_until(is_refused)
         assert not stub.ServerReady(pb.ServerReadyRequest()).ready
+        assert [reply.status for reply in watch] == [HealthCheckResponse.NOT_SERVING]
+        assert HealthStub(channel).Check(HealthCheckRequest()).status == HealthCheckResponse.NOT_SERVING
         server.gate.release()
         assert running.result().outputs[0].contents.fp32_contents == [1002]
         assert server.process.wait(30) == 0 and "Traceback" not in server.log
