@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 log = logging.getLogger("carpool")
@@ -50,9 +51,8 @@ class JsonFormatter(logging.Formatter):
         message = str(record.msg) % args if args else str(record.msg)
         if discreet and record.name == "asyncio":  # It goes on to a callback's arguments or a task's result.
             message = re.split(r"[(\n]", message, maxsplit=1)[0]
-        second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
         entry = {
-            "time": f"{second}.{int(record.msecs):03d}Z",
+            "time": json_time(record.created),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": message,
@@ -61,6 +61,10 @@ class JsonFormatter(logging.Formatter):
         if trace is not None:
             entry["traceback"] = "\n".join(_outline(trace)) if discreet else trace
         return json.dumps(entry, default=str, separators=(",", ":"))
+
+
+def json_time(moment: float) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(moment))}.{int(moment % 1 * 1000):03d}Z"
 
 
 def _is_exception(cause: object) -> bool:
@@ -105,6 +109,19 @@ def configure_logging(level: str, form: str = "text") -> None:
     if form == "json":
         logging.captureWarnings(True)
         logging.getLogger("py.warnings").addHandler(_handler)
+
+
+def own_formatter(logger: logging.Logger) -> logging.Formatter | None:
+    """Our formatter, if this child logger's entries go to standard error and nowhere else."""
+    is_untouched = logger.propagate and not (logger.handlers or logger.filters or logger.disabled)
+    return _handler.formatter if is_untouched and log.handlers == [_handler] and not log.propagate else None
+
+
+def write_lines(text: str) -> None:
+    """Entries that are formatted already. As with any entry, an output that fails stops nothing."""
+    with suppress(OSError, ValueError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
 
 
 def json_entry(message: str, **fields: Any) -> str:

@@ -25,6 +25,22 @@ def post(path, value, *lines, version="1.1"):
     return head(path, f"Content-Length: {len(body)}", *lines, version=version) + body
 
 
+def read_response(file, bodiless=False):
+    status = int(file.readline().split()[1])
+    headers = {}
+    while line := file.readline().strip():
+        name, _, value = line.decode("latin-1").partition(":")
+        headers[name.lower()] = value.strip()
+    body = b""
+    if headers.get("transfer-encoding") == "chunked":
+        while size := int(file.readline(), 16):
+            body += file.read(size + 2)[:-2]
+        file.readline()
+    elif status != 100 and not bodiless:
+        body = file.read(int(headers.get("content-length", -1)))
+    return Response(status, headers, body)
+
+
 class Wire:
     def __init__(self, port):
         self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
@@ -36,19 +52,7 @@ class Wire:
         return self
 
     def read(self, bodiless=False):
-        status = int(self._file.readline().split()[1])
-        headers = {}
-        while line := self._file.readline().strip():
-            name, _, value = line.decode("latin-1").partition(":")
-            headers[name.lower()] = value.strip()
-        body = b""
-        if headers.get("transfer-encoding") == "chunked":
-            while size := int(self._file.readline(), 16):
-                body += self._file.read(size + 2)[:-2]
-            self._file.readline()
-        elif status != 100 and not bodiless:
-            body = self._file.read(int(headers.get("content-length", -1)))
-        return Response(status, headers, body)
+        return read_response(self._file, bodiless)
 
     def rest(self):
         """All that comes until the server closes."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import uuid
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, structs
 
@@ -29,6 +29,16 @@ CALLER_LEFT = 499
 _throttle = Throttle()
 
 
+class Headers(Protocol):
+    """A request's headers, by their names in lower case. Repeated ones are joined by commas."""
+
+    def get(self, name: str, /) -> str | None: ...
+
+    def keys(self) -> Iterable[str]: ...
+
+    def items(self) -> Iterable[tuple[str, str]]: ...
+
+
 class Terms(Struct, frozen=True, gc=False):
     """What a caller says about a request, apart from its input."""
 
@@ -36,7 +46,10 @@ class Terms(Struct, frozen=True, gc=False):
     timeout: float | None = None  # Seconds. It can only shorten the model's own.
     priority: int = 0
     sequence: SequenceStep | None = None
-    headers: Mapping[str, str] = {}  # With names in lower case.
+    headers: Headers = {}
+    query: str = ""
+    path: str = ""  # Empty if the request did not come by HTTP.
+    client: str | None = None  # Its address, if that is logged.
 
 
 class Inference(Struct, gc=False):
@@ -236,5 +249,5 @@ def _context(inference: Inference) -> Context:
     _give_id(inference)
     terms = inference.terms
     names = (name.lower() for name in inference.model.options.headers)
-    headers = {name: terms.headers[name] for name in names if name in terms.headers}
+    headers = {name: value for name in names if (value := terms.headers.get(name)) is not None}
     return Context(id=str(terms.id), headers=headers, sequence=terms.sequence)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from time import monotonic
 
 import numpy as np
+from numpy.typing import NDArray
 
 from carpool.batching.ticket import Timing
 
 SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 ROWS = tuple(2**power for power in range(13))
+MOST_RECENT = 4096
 _FOLD_AT = 4096
 
 
@@ -20,6 +23,8 @@ class Histogram:
         self.fresh: list[float] = []  # Append here. The list keeps its identity.
         self.counts = np.zeros(len(bounds) + 1, dtype=np.int64)  # The last is for all above the bounds.
         self.sum = 0.0
+        self._folded_at = monotonic()
+        self._latest: deque[tuple[float, NDArray[np.float64]]] = deque(maxlen=16)  # With the fold before.
 
     @property
     def count(self) -> int:
@@ -32,7 +37,16 @@ class Histogram:
             self.fresh.clear()
             self.counts += np.bincount(np.searchsorted(self.bounds, values), minlength=len(self.counts))
             self.sum += float(values.sum())
+            if len(values) >= MOST_RECENT // 4:
+                self._latest = deque(list(self._latest)[-3:], self._latest.maxlen)
+            self._latest.append((self._folded_at, values))
+        self._folded_at = monotonic()
         return self
+
+    def recent(self, since: float) -> NDArray[np.float64]:
+        """The latest values, of those that are known to be no older than this."""
+        parts = [values for after, values in self.fold()._latest if after >= since]
+        return np.concatenate([np.empty(0), *parts])[-MOST_RECENT:]
 
 
 class Meter:

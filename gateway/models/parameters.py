@@ -18,6 +18,7 @@ from ..errors import StartupError
 
 _SCALARS: dict[str, type] = {"bool": bool, "int": int, "float": float, "str": str}
 _KINDS = {types.BoolType: "bool", types.IntType: "int", types.FloatType: "float", types.StrType: "str"}
+_encode_sorted = json.JSONEncoder(sort_keys=True).encode
 
 
 class ParameterSpec(Struct, frozen=True):
@@ -123,6 +124,6 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
 
 def _to_json(value: Any) -> str:
     try:
-        return json.dumps(value, sort_keys=True)
+        return _encode_sorted(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"parameters must be JSON values: {error}") from None

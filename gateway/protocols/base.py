@@ -6,7 +6,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
@@ -14,7 +14,7 @@ from msgspec import Struct
 from carpool.batching.ticket import Failure, Timing
 from carpool.handlers.errors import BadInput
 
-from ..models.job import Inference, Terms
+from ..models.job import Headers, Inference, Terms
 from ..models.served import ServedModel
 
 if TYPE_CHECKING:
@@ -32,7 +32,24 @@ class Head(Struct):
     method: str
     path: str  # With its escapes decoded.
     query: str
-    headers: dict[str, str]  # Names in lower case; repeated ones joined by commas.
+    headers: Headers
+    client: str | None = None  # Its address, if that is known.
+
+
+class Ended(Struct, gc=False):
+    """How a request ended."""
+
+    method: str
+    path: str
+    headers: Headers
+    client: str | None
+    status: int
+    model: ServedModel | None = None
+    arrival: float | None = None  # Unknown for one that was turned away before it could be queued.
+    request_id: str | None = None
+    rows: int | None = None
+    timing: Timing | None = None  # Of the call that answered it.
+    trace_id: str | None = None
 
 
 class Reply(Struct, gc=False):
@@ -43,32 +60,26 @@ class Reply(Struct, gc=False):
 
 
 class Protocol(ABC):
-    """Made once for each distinct head, then used for every request that has that head.
+    """Made once for a path and the headers in `reads`, then used for every request that agrees in those.
 
     So the work on headers goes in `__init__`, and nothing about one request is kept on the object.
     Any method may raise `BadInput` or `HttpError`.
     """
 
+    reads: tuple[str, ...] = ()  # The request headers that `__init__` looks at.
     model: ServedModel | None = None  # If the head names it.
     inline_bytes: int = 64 << 10  # A longer body is parsed on a thread.
-    _terms: Terms  # From `read_terms`; nothing else may depend on a request's id or tracing headers.
     priority_in_body = False
     bare = False  # A result that is JSON already is the whole reply.
     error_event = b""  # Lines that go before the data of an error that ends a stream.
     stream_end = b""  # Whole events that follow the last one of a stream that has not failed.
 
     @abstractmethod
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         """`place` holds the route's path parameters."""
 
-    def relabelled(self, request_id: str | None, headers: Mapping[str, str]) -> Self:
-        copy, terms = object.__new__(type(self)), self._terms
-        copy.__dict__ = self.__dict__.copy()
-        copy._terms = Terms(request_id, terms.timeout, terms.priority, terms.sequence, headers)
-        return copy
-
     @abstractmethod
-    def parse(self, body: bytes) -> Inference: ...
+    def parse(self, body: bytes, terms: Terms) -> Inference: ...
 
     @abstractmethod
     def render(self, inference: Inference, result: Any) -> Reply: ...
@@ -105,14 +116,24 @@ def error_reply(status: int, message: str) -> Reply:
     return Reply(msgspec.json.encode({"error": text}), status=status)
 
 
-def read_terms(headers: Mapping[str, str]) -> Terms:
+def read_terms(headers: Headers, query: str = "", path: str = "", client: str | None = None) -> Terms:
     request_id, timeout, priority = map(headers.get, ("x-request-id", "x-timeout-ms", "x-priority"))
     if request_id is not None and not is_request_id(request_id):
         raise BadInput(f"x-request-id must be at most {MAX_REQUEST_ID_CHARS} printable ASCII characters")
-    if priority is not None and not (priority.isascii() and priority.isdigit() and len(priority) < 10):
-        raise BadInput(f"x-priority must be a whole number, 1 being the highest; got {priority[:40]!r}")
-    seconds = None if timeout is None else _milliseconds(timeout) / 1000
-    return Terms(request_id or None, seconds, int(priority or 0), None, headers)
+    level = 0 if priority is None else read_priority(priority)
+    seconds = None if timeout is None else read_timeout(timeout)
+    return Terms(request_id or None, seconds, level, None, headers, query, path, client)
+
+
+def given_id(headers: Headers) -> str | None:
+    given = headers.get("x-request-id")
+    return given if given and is_request_id(given) else None
+
+
+def read_priority(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise BadInput(f"x-priority must be a whole number, 1 being the highest; got {text[:40]!r}")
+    return int(text)
 
 
 def is_request_id(text: str) -> bool:
@@ -128,11 +149,12 @@ def read_flag(headers: Mapping[str, str], name: str, default: bool) -> bool:
     return text.lower() in ("true", "1")
 
 
-def _milliseconds(text: str) -> float:
+def read_timeout(text: str) -> float:
+    """In seconds."""
     try:
         value = float(text)
     except ValueError:
         value = math.nan
     if not 0 < value < math.inf:
         raise BadInput(f"x-timeout-ms must be a number above 0; got {text[:40]!r}")
-    return value
+    return value / 1000

@@ -17,15 +17,16 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.tensors import show
 
 from ..errors import HttpError
-from ..models.job import Inference
+from ..models.job import Inference, Terms
 from ..models.registry import Registry
 from ..models.served import ServedModel
-from .base import Head, Protocol, Reply, Route, read_terms
+from .base import Protocol, Reply, Route
 from .native import query_parameters
 from .records import from_table
 
 _FORMATS = ("dataframe_split", "dataframe_records", "instances", "inputs")
 _UNWRAPPED = ("messages", "prompt", "input")  # A body with one of these is itself the input.
+_CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 _CHOSEN = re.compile(r"(?:^|[,;])\s*model\s*=\s*([^,;\s]+)")
 _STARTS_AS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _ERROR_CODES = {
@@ -39,25 +40,25 @@ _ERROR_CODES = {
 
 
 class Invocations(Protocol):
+    reads = ("content-type", "accept", _CUSTOM_ATTRIBUTES)
     model: ServedModel
 
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
-        self.model = model = _choose(registry, head, place)
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
+        self.model = model = _choose(registry, headers, place)
         self.inline_bytes = model.decoder.inline_bytes
-        self._terms = read_terms(head.headers)
-        self._query = query_parameters(model, head.query)
-        accept = head.headers.get("accept", "")
+        accept = headers.get("accept", "")
         self._wants_file = accept.startswith(("image/", "audio/", media_types.OCTET_STREAM))
         self._form = ReplyForm("native", accept)
-        hints = BodyHints(head.headers.get("content-type", ""))
+        hints = BodyHints(headers.get("content-type", ""))
         media_type = media_types.parse_content_type(hints.content_type)[0]
         is_json = jsonio.is_json(media_type)
         self._load = jsonio.value_reader(hints if is_json else BodyHints(), model.limits)
         self._is_unlabelled = media_type in media_types.UNLABELLED
         self._read_file = model.decoder.reader(hints) if self._is_unlabelled or not is_json else None
 
-    def parse(self, body: bytes) -> Inference:
+    def parse(self, body: bytes, terms: Terms) -> Inference:
         model, given, is_wrapped = self.model, None, True
+        query = query_parameters(model, terms.query)
         if self._read_file is not None and not (self._is_unlabelled and _STARTS_AS_OBJECT.match(body)):
             decoded = self._read_file(body)
         else:
@@ -71,8 +72,8 @@ class Invocations(Protocol):
             raise BadInput(f'"params" is {show(given)}; expected an object')
         if is_wrapped and decoded.single and not self._wants_file:
             decoded = structs.replace(decoded, single=False)
-        parameters = model.parameters.encode(self._query | (given or {}))
-        return Inference(model, decoded, self._form, self._terms, parameters, state=is_wrapped)
+        parameters = model.parameters.encode(query | (given or {}))
+        return Inference(model, decoded, self._form, terms, parameters, state=is_wrapped)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         if type(result) is not bytes:
@@ -86,11 +87,11 @@ class Invocations(Protocol):
         return Reply(msgspec.json.encode({"error_code": code, "message": message}), status=status)
 
 
-def _choose(registry: Registry, head: Head, place: Mapping[str, str]) -> ServedModel:
+def _choose(registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> ServedModel:
     if "name" in place:
         return registry.find(place["name"])
     # Of a caller's own headers, SageMaker passes on only this one.
-    if chosen := _CHOSEN.search(head.headers.get("x-amzn-sagemaker-custom-attributes", "")):
+    if chosen := _CHOSEN.search(headers.get(_CUSTOM_ATTRIBUTES, "")):
         return registry.find(chosen[1])
     if registry.loading:
         raise HttpError(503, "the models are still loading")

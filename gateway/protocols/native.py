@@ -10,23 +10,27 @@ from carpool.handlers.contract import BodyHints, Orient
 from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
-from ..models.job import Inference
+from ..models.job import Inference, Terms
 from ..models.registry import Registry
 from ..models.served import ServedModel
-from .base import JSON, Head, Protocol, Reply, Route, read_flag, read_terms
+from .base import JSON, Protocol, Reply, Route, read_flag
 
 BATCH_HEADER = "bentoml-is-batch-request"
 MAX_QUERY_FIELDS = 1000
 
+_MOST_QUERIES = 64
+_LONGEST_QUERY = 128
+
 
 class Native(Protocol):
     model: ServedModel
+    reads = ("content-type", "accept", "x-orient", "x-output-orient", BATCH_HEADER)
     bare = True
     error_event = b"event: error\n"
 
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.model = model = registry.find(place["name"], place.get("version"))
-        headers, options = head.headers, model.options
+        options = model.options
         many = read_flag(headers, BATCH_HEADER, options.batch_input)
         hints = BodyHints(
             headers.get("content-type", ""), many, _orient(headers, "x-orient") or options.orient
@@ -37,13 +41,21 @@ class Native(Protocol):
         accept = headers.get("accept", "")
         self._streams = model.signature.streams and (JSON not in accept or "text/event-stream" in accept)
         self._form = ReplyForm("native", JSON if self._streams else accept, output_orient)
-        self._terms = read_terms(headers)
-        self._parameters = model.parameters.encode(query_parameters(model, head.query))
+        self._by_query: dict[str, str] = {}  # Parameters that have been read before.
 
-    def parse(self, body: bytes) -> Inference:
-        return Inference(
-            self.model, self._read(body), self._form, self._terms, self._parameters, self._streams
-        )
+    def parse(self, body: bytes, terms: Terms) -> Inference:
+        parameters = self._by_query.get(terms.query)
+        if parameters is None:
+            parameters = self._read_parameters(terms.query)
+        return Inference(self.model, self._read(body), self._form, terms, parameters, self._streams)
+
+    def _read_parameters(self, query: str) -> str:
+        parameters = self.model.parameters.encode(query_parameters(self.model, query))
+        if len(self._by_query) >= _MOST_QUERIES:
+            self._by_query.clear()
+        if len(query) <= _LONGEST_QUERY:
+            self._by_query[query] = parameters
+        return parameters
 
     def render(self, inference: Inference, result: Any) -> Reply:
         return Reply(result) if type(result) is bytes else Reply(result.body, result.content_type)

@@ -17,11 +17,11 @@ from carpool.handlers.item_types import ItemType
 from carpool.handlers.tensors import show
 
 from ..errors import Failed, HttpError
-from ..models.job import Inference
+from ..models.job import Inference, Terms
 from ..models.registry import Registry
 from ..models.remarks import PROMPT_TOKENS, token_count
 from ..models.served import ServedModel
-from .base import Head, Protocol, Reply, Route, read_terms
+from .base import Protocol, Reply, Route
 from .vectors import MAX_TEXTS, checked_dimensions, shortened, vectors_of
 
 _TENSORS = ReplyForm("tensors")
@@ -93,12 +93,11 @@ def named_model(registry: Registry, name: Any) -> ServedModel:
 class Embeddings(Protocol):
     render_error = staticmethod(openai_error)
 
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.model = registry.sole()  # If there is one, overload is refused before the body is read.
         self._registry = registry
-        self._terms = read_terms(head.headers)
 
-    def parse(self, body: bytes) -> Inference:
+    def parse(self, body: bytes, terms: Terms) -> Inference:
         request = read_object(body, self._registry)
         model = named_model(self._registry, request.pop("model", None))
         rows = _rows(request.pop("input", None))
@@ -121,7 +120,7 @@ class Embeddings(Protocol):
         token_ids = sum(map(len, rows)) if has_ids else 0
         asked = _Asked(encoding == "base64", dimensions, token_ids, request.get("normalize") is not False)
         parameters = model.parameters.encode(request)
-        return Inference(model, model.decoder.from_rows(rows), _TENSORS, self._terms, parameters, state=asked)
+        return Inference(model, model.decoder.from_rows(rows), _TENSORS, terms, parameters, state=asked)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         return _reply(inference, result, None)

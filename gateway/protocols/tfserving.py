@@ -12,10 +12,10 @@ from carpool.handlers import jsonio
 from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
-from ..models.job import Inference
+from ..models.job import Inference, Terms
 from ..models.registry import Registry
 from ..models.served import ServedModel
-from .base import Head, Protocol, Reply, Route, read_flag, read_terms
+from .base import Protocol, Reply, Route, read_flag
 from .native import BATCH_HEADER, query_parameters
 from .tfserving_examples import rows_of_examples, to_classes, to_number
 
@@ -39,37 +39,38 @@ def find_model(registry: Registry, place: Mapping[str, str]) -> ServedModel:
 
 
 class _Verb(Protocol):
+    reads = (BATCH_HEADER,)
     model: ServedModel
 
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.model = model = find_model(registry, place)
         self.inline_bytes = model.decoder.inline_bytes
-        self._many = read_flag(head.headers, BATCH_HEADER, True)
-        self._terms = read_terms(head.headers)
-        self._query = query_parameters(model, head.query)
-        self._plain: str | None = None  # The parameters of a body that gives none, unless some are required.
+        self._many = read_flag(headers, BATCH_HEADER, True)
+        self._plain: str | None = (
+            None  # The parameters of a request that gives none, unless some are required.
+        )
         with suppress(BadInput):
-            self._plain = model.parameters.encode(self._query)
+            self._plain = model.parameters.encode({})
 
-    def _parameters(self, request: dict[str, Any]) -> str:
+    def _parameters(self, request: dict[str, Any], query: str) -> str:
         signature = request.get("signature_name")
         if signature not in (None, "", SIGNATURE):
             raise BadInput(f"unknown signature_name {str(signature)[:80]!r}; the model has {SIGNATURE!r}")
         given = request.get("parameters") or {}
         if not isinstance(given, dict):
             raise BadInput('"parameters" must be an object')
-        return self.model.parameters.encode(self._query | given)
+        return self.model.parameters.encode(query_parameters(self.model, query) | given)
 
 
 class Predict(_Verb):
-    def parse(self, body: bytes) -> Inference:
+    def parse(self, body: bytes, terms: Terms) -> Inference:
         model = self.model
         request = jsonio.loads(body, model.limits)
         if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
             raise BadInput('the body must be a JSON object with exactly one of "instances" and "inputs"')
-        parameters = self._plain if len(request) == 1 else None
+        parameters = self._plain if len(request) == 1 and not terms.query else None
         if parameters is None:
-            parameters = self._parameters(request)
+            parameters = self._parameters(request, terms.query)
         if "inputs" in request:
             decoded, form = model.decoder.from_columns(request["inputs"]), _COLUMNS
         elif not self._many:
@@ -79,7 +80,7 @@ class Predict(_Verb):
             decoded, form = model.decoder.from_rows(request["instances"]), _ROWS
         else:
             raise BadInput('"instances" must be a list, with one entry for each row')
-        return Inference(model, decoded, form, self._terms, parameters)
+        return Inference(model, decoded, form, terms, parameters)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         template = b'{"outputs":%b}' if inference.form is _COLUMNS else b'{"predictions":%b}'
@@ -87,11 +88,11 @@ class Predict(_Verb):
 
 
 class _OnExamples(_Verb):
-    def parse(self, body: bytes) -> Inference:
+    def parse(self, body: bytes, terms: Terms) -> Inference:
         model = self.model
         request = jsonio.loads(body, model.limits)
         decoded = model.decoder.from_rows(rows_of_examples(request, model))
-        return Inference(model, decoded, _VALUES, self._terms, self._parameters(request))
+        return Inference(model, decoded, _VALUES, terms, self._parameters(request, terms.query))
 
 
 class Classify(_OnExamples):

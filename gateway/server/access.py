@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import hmac
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable
 from pathlib import Path
 from time import monotonic
 from typing import Literal
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 from ..config.file import read_text
 from ..config.options import ServerOptions
 from ..errors import HttpError, StartupError
+from ..models.job import Headers
 
 Permission = Literal["control", "shared_memory", "model_upload"]
 
@@ -38,7 +38,7 @@ class Allowance:
 
 
 class Access:
-    """Headers are given with their names in lower case. Every refusal is an `HttpError`."""
+    """Every refusal is an `HttpError`."""
 
     def __init__(self, options: ServerOptions, own_header: bool = False) -> None:
         """With `own_header`, the usual headers belong to an upstream, and the key comes in ours."""
@@ -51,6 +51,13 @@ class Access:
     def is_open(self) -> bool:
         return not self._keys
 
+    @property
+    def header_names(self) -> tuple[str, ...]:
+        """The headers that `identify` looks at."""
+        if self.is_open:
+            return ()
+        return (SIDECAR_KEY_HEADER,) if self._own_header else ("authorization", "x-api-key")
+
     def read_keys(self) -> None:
         """Also for rotation: the files may have changed."""
         options = self._options
@@ -62,7 +69,7 @@ class Access:
         rate = options.rate_limit
         self._keys = {key: self._keys.get(key) or (Allowance(rate) if rate else None) for key in keys}
 
-    def identify(self, headers: Mapping[str, str]) -> Allowance | None:
+    def identify(self, headers: Headers) -> Allowance | None:
         """Check the key. Returns the allowance on which each request must then `spend`, if there is one."""
         if not self._keys:
             return None
@@ -73,12 +80,12 @@ class Access:
             return None
         raise HttpError(401, "the API key is not valid" if shown else f"an API key is needed, {self._how}")
 
-    def admit(self, headers: Mapping[str, str]) -> None:
+    def admit(self, headers: Headers) -> None:
         """Check the key, and count one request against its rate limit."""
         if (allowance := self.identify(headers)) is not None:
             allowance.spend()
 
-    def permit(self, permission: Permission, headers: Mapping[str, str]) -> None:
+    def permit(self, permission: Permission, headers: Headers) -> None:
         """For a request that changes the server."""
         if not getattr(self._options, f"allow_{permission}"):
             flag = "--allow-" + permission.replace("_", "-")
@@ -96,12 +103,12 @@ class Access:
     def _how(self) -> str:
         return f"in {SIDECAR_KEY_HEADER}" if self._own_header else "as a bearer token or in x-api-key"
 
-    def _shown(self, headers: Mapping[str, str]) -> list[bytes]:
+    def _shown(self, headers: Headers) -> list[bytes]:
         if self._own_header:
-            texts = [headers.get(SIDECAR_KEY_HEADER, "")]
+            texts = [headers.get(SIDECAR_KEY_HEADER) or ""]
         else:
-            scheme, _, token = headers.get("authorization", "").partition(" ")
-            texts = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+            scheme, _, token = (headers.get("authorization") or "").partition(" ")
+            texts = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key") or ""]
         return [_digest(text.strip()) for text in texts if text.strip()]
 
 
@@ -122,16 +129,16 @@ def _digests(given: Iterable[str], file: str | None, option: str) -> list[bytes]
     return [_digest(key) for key in keys]
 
 
-def _match(shown: list[bytes], known: Iterable[bytes]) -> bytes | None:
-    """Compares every pair, each in constant time, so that timing tells nothing of any key."""
-    matches = [key for key in known for digest in shown if hmac.compare_digest(key, digest)]
-    return matches[0] if matches else None
+def _match(shown: list[bytes], known: Container[bytes]) -> bytes | None:
+    """Only SHA-256 digests are compared, so timing tells nothing of any key."""
+    return next((digest for digest in shown if digest in known), None)
 
 
-def _crosses_origins(headers: Mapping[str, str]) -> bool:
-    if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+def _crosses_origins(headers: Headers) -> bool:
+    if headers.get("sec-fetch-site") not in (None, "none", "same-origin"):
         return True
+    origin = headers.get("origin")
     try:
-        return "origin" in headers and urlsplit(headers["origin"]).netloc != headers.get("host")
+        return origin is not None and urlsplit(origin).netloc != headers.get("host")
     except ValueError:
         return True

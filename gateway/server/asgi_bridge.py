@@ -10,20 +10,20 @@ from starlette.types import Message, Scope
 
 from ..logs import log
 from ..protocols.base import error_reply
-from .incoming import Incoming
+from .incoming import CLOSE, Incoming
 
 if TYPE_CHECKING:
     from .connection import Connection
-
-CLOSE = b"connection: close\r\n"
+    from .parsed import ParsedRequests
 
 _BREAKS_A_LINE = re.compile(rb"[\0\r\n]")
 _OURS_TO_WRITE = (b"connection", b"date", b"transfer-encoding")
 
 
 class AsgiExchange:
-    def __init__(self, connection: Connection, request: Incoming) -> None:
+    def __init__(self, connection: Connection, parsed: ParsedRequests, request: Incoming) -> None:
         self._connection = connection
+        self._take_body = parsed.take_body
         self._request = request
         self._news = asyncio.Event()
         request.wake = self._news.set
@@ -82,7 +82,7 @@ class AsgiExchange:
         while not self._over:
             if request.chunks or (request.complete and not self._body_read):
                 self._body_read = request.complete
-                body = self._connection.take_body(request)
+                body = self._take_body(request)
                 return {"type": "http.request", "body": body, "more_body": not request.complete}
             self._news.clear()
             await self._news.wait()
@@ -109,7 +109,7 @@ class AsgiExchange:
         if not more:
             self.cancel()
             self._request.discard = True
-            self._connection.take_body(self._request)
+            self._take_body(self._request)
             self._connection.finish()
 
     def _write(self, body: bytes = b"") -> None:

@@ -25,19 +25,18 @@ class InferenceApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, head, caller = self._service, read_head(scope), _Caller()
-        generation, plan = service.generation, service.plan(head)
-        if plan is None:
+        request = service.plan(head)
+        if request is None:
             raise HttpError(404, f"no route for {head.method} {head.path[:200]!r}")
         try:
-            body = b"" if plan.refusal else await read_body(Request(scope, receive), service)
+            body = b"" if request.refusal else await read_body(Request(scope, receive), service)
         except ClientDisconnect:
             return
         except HttpError as error:
-            plan.turn_away(*explain(error), caller)
+            request.turn_away(*explain(error), caller)
         else:
-            if generation != service.generation:
-                plan = service.plan(head) or plan
-            plan.start(body, caller)
+            request = service.plan_again(head, request)
+            request.plan.start(request, body, caller)
             del body
         await caller.relay(receive, send)
 
@@ -113,7 +112,8 @@ def read_head(scope: Scope) -> Head:
     if root and (path == root or path.startswith(root + "/")):
         path = path[len(root) :] or "/"
     headers = join_headers([(name.lower(), value) for name, value in scope["headers"]])
-    return Head(scope["method"], path, scope["query_string"].decode(errors="replace"), headers)
+    client = scope["client"][0] if scope.get("client") else None
+    return Head(scope["method"], path, scope["query_string"].decode(errors="replace"), headers, client)
 
 
 async def read_body(request: Request, service: Service) -> bytes:

@@ -1,85 +1,121 @@
 """The express lane: an HTTP/1.1 connection that answers inference by callback, with no task or timer.
 
-Every other request goes to the ASGI app. Requests on one connection are served one at a time, in order.
+`states.py` says how a connection passes between the scanner, here, and the full parser, in `parsed.py`.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from functools import cached_property
 from typing import cast
 
-from ..errors import HttpError
-from ..protocols.base import JSON, Head, Reply, error_reply
-from .asgi_bridge import CLOSE, AsgiExchange
-from .heads import Heads
-from .incoming import Incoming, RequestParser
+from ..protocols.base import JSON, Reply
+from .incoming import CLOSE, SMALL_BODY_BYTES
 from .jobs import Pending, header_lines
 from .lane import Lane
-from .plan import body_too_large, explain
+from .parsed import ParsedRequests
+from .scanner import CHUNKED, Scanned, read_chunks
+from .states import (
+    ANSWERED,
+    ANSWERING,
+    BUSY,
+    CLOSED,
+    ENDED,
+    GATHERING,
+    HANDED_OVER,
+    HEAD_SCANNED,
+    IDLE,
+    NOT_LISTENING,
+    REQUEST_SCANNED,
+    State,
+)
 
-MIN_BODY_BYTES_PER_SECOND = 1024
-_MOST_IN_LINE = 64
-_READ_AHEAD_BYTES = 1 << 20
 _LARGE_REPLY = 64 << 10
 
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    # Set only by the few connections that need them.
+    parsed: ParsedRequests | None = None
+    _scanned: Scanned  # While gathering: the head, and the body so far.
+    _gathered = b""
+    _unsent = 0
+    _stalled = 0.0
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
+        self.state: State = IDLE
         self.pending: Pending | None = None
-        self.writable = asyncio.Event()
-        self.writable.set()
         self.ending = b""  # The Connection header of the reply in hand.
-        self._plans = lane.service.plans
-        self._heads = Heads(self._plans)
-        self._parser = RequestParser(self)
-        self._line: deque[Incoming] = deque()
-        self._idle = True  # Between requests, with nothing to read, serve or wait for.
-        self._plain = False  # The request in hand came by the shortcut, and nothing has happened since.
-        self._busy = False
-        self._chunks_understood = True
-        self._advancing = False
-        self._reading = True
-        self._deaf = False  # Nothing more that the client sends can be understood.
-        self._held = 0
+        self.is_http_11 = True  # So the reply in hand may be chunked.
+        self.client: str | None = None  # Its address, if that is logged.
         self._quiet = 0.0
-        self._patience = lane.client_timeout
-        self._unsent = 0
-        self._stalled = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._write = self.transport.write
         self.lane.connections.add(self)
+        if self.lane.logs_clients and (peer := transport.get_extra_info("peername")):
+            self.client = peer[0]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lane.connections.discard(self)
-        self._abandon()
-        self.writable.set()
-        del self._parser  # It refers back to us, and would keep the connection until a full collection.
+        self._end()
+        if self.parsed is not None:
+            self.writable.set()
+            self.parsed = None  # It refers back to us, and would keep us until a full collection.
 
     def data_received(self, data: bytes) -> None:
-        raw = None
-        if self._idle:
-            self._idle = False
-            head, blank, body = data.partition(b"\r\n\r\n")
-            plan = self._plans.get(head) or self._heads.recall_alike(head)
-            if plan is not None and plan.length == len(body):
-                self._busy = self._plain = True
-                plan.start(body, self)
-                return
-            raw = head if blank else None
-        if self._deaf:
-            return
-        self._plain = False
-        try:
-            self._parser.feed(data, raw)
-        except HttpError as error:
-            self._give_up(error)
-        self._advance()
+        state = self.state
+        if state is IDLE:
+            scanned = self.lane.scan(data, self.client)
+            if scanned is None:
+                return self._hand_over().feed(data)
+            body = data[len(scanned.head) :]
+        elif state is GATHERING:
+            scanned, body = self._scanned, self._gathered + data
+            self._gathered = b""
+            if scanned.request.plan.generation != self.lane.service.generation:
+                return self._hand_over().feed(body)
+        elif state in NOT_LISTENING:
+            return None
+        else:
+            return self._hand_over().feed(data)
+        if len(body) != scanned.length:
+            whole = self._gather(scanned, body)
+            if whole is None:
+                return None
+            body = whole
+        self.state = REQUEST_SCANNED[state]
+        self.ending, self.is_http_11 = scanned.ending, scanned.is_http_11
+        return scanned.request.plan.start(scanned.request, body, self)
+
+    def _gather(self, scanned: Scanned, data: bytes) -> bytes | None:
+        """For what follows a head, if that is not simply its body. Returns the body once it is whole."""
+        if scanned.length == CHUNKED:
+            try:
+                fits = len(data) <= min(SMALL_BODY_BYTES, self.lane.service.options.max_body_bytes)
+                if fits and (body := read_chunks(data)) is not None:
+                    return body
+            except ValueError:
+                fits = False
+        else:
+            fits = len(data) < scanned.length <= SMALL_BODY_BYTES
+        self.state = HEAD_SCANNED[self.state]
+        self._scanned, self._gathered = scanned, data
+        if not fits:
+            self._hand_over()
+        return None
+
+    def _hand_over(self) -> ParsedRequests:
+        """Leave the fast path, if the connection is on it."""
+        parsed, before = self.parsed, self.state
+        if parsed is None:
+            parsed = self.parsed = ParsedRequests(self)
+        self.state = HANDED_OVER.get(before, before)
+        if before is GATHERING:
+            gathered, self._gathered = self._gathered, b""
+            parsed.feed(self._scanned.head + gathered)
+        return parsed
 
     def send(self, reply: Reply, headers: bytes) -> None:
         """Answer the request in hand."""
@@ -94,29 +130,32 @@ class Connection(asyncio.Protocol):
 
     def send_json(self, body: bytes, headers: bytes, start: bytes = b"") -> None:
         """`start` replaces the lines that say 200 and JSON."""
-        start, length = start or self.lane.ok_json, len(body)
-        if self._plain and length < _LARGE_REPLY:
-            self._idle = True  # Set first: the write may pause the connection, which clears it.
-            self._busy = self._plain = False
-            self.pending = None
-            self._quiet = 0.0
-            try:  # noqa: SIM105 (suppress would cost more than the rest of this method)
-                self._write(b"%b%bcontent-length: %d\r\n\r\n%b" % (start, headers, length, body))
-            except RuntimeError:  # The client has just gone, and we are about to be told.
-                pass
-            return
-        self.write(b"%b%b%bcontent-length: %d\r\n\r\n" % (start, headers, self.ending, length), body)
-        self.finish()
+        start, length, ending = start or self.lane.ok_json, len(body), self.ending
+        if self.state is not ANSWERING or length >= _LARGE_REPLY:
+            self.write(b"%b%b%bcontent-length: %d\r\n\r\n" % (start, headers, ending, length), body)
+            return self.finish()
+        self.state = ANSWERED[ANSWERING]  # First, since the write may pause the connection.
+        self.pending = None
+        self._quiet = 0.0
+        try:  # noqa: SIM105 (suppress would cost more than the rest of this method)
+            self.transport.write(
+                b"%b%b%bcontent-length: %d\r\n\r\n%b" % (start, headers, ending, length, body)
+            )
+        except RuntimeError:  # The client has just gone, and we are about to be told.
+            pass
+        if ending is CLOSE:
+            self.state = ENDED[self.state]
+            self.transport.close()
+        return None
 
     def open_stream(self, headers: bytes) -> None:
-        self._plain = False
-        if not self._chunks_understood:
+        if not self.is_http_11:
             self.ending = CLOSE
-        framing = b"transfer-encoding: chunked\r\n" if self._chunks_understood else b""
+        framing = b"transfer-encoding: chunked\r\n" if self.is_http_11 else b""
         self.write(self.lane.status_lines(200), headers, framing, self.ending, b"\r\n")
 
     def send_part(self, data: bytes) -> int:
-        self.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunks_understood else data)
+        self.write(b"%x\r\n%b\r\n" % (len(data), data) if self.is_http_11 else data)
         return self.transport.get_write_buffer_size()
 
     def close_stream(self) -> None:
@@ -129,180 +168,72 @@ class Connection(asyncio.Protocol):
 
     def finish(self) -> None:
         """The reply in hand has been written whole."""
-        self._busy = self._plain = False
+        self.state = ANSWERED[self.state]
         self.pending = None
         self._quiet = 0.0
-        if self.ending == CLOSE:
+        if self.ending is CLOSE:
             self._close()
-        else:
-            self.ending, self._chunks_understood = b"", True
-            self._advance()
+        elif self.parsed is not None:
+            self.parsed.advance()
 
     def retire(self) -> None:
         """Close after the next answer."""
-        self._idle = self._plain = False
+        self._hand_over()
         self.ending = CLOSE
 
+    @cached_property
+    def writable(self) -> asyncio.Event:
+        """Clear while the client is too far behind in reading."""
+        event = asyncio.Event()
+        event.set()
+        return event
+
     def pause_writing(self) -> None:
-        self._idle = self._plain = False
         self.writable.clear()
+        self._hand_over()
 
     def resume_writing(self) -> None:
         self.writable.set()
-        self._advance()
-
-    def on_head(self, request: Incoming, raw: bytes | None) -> None:
-        service = self.lane.service
-        self._patience = self.lane.client_timeout
-        request.generation = service.generation
-        request.plan = plan = (raw and self._heads.recall(raw)) or service.plan(request.head)
-        self._line.append(request)
-        if plan is None:
-            return
-        length = int(request.head.headers.get("content-length", 0))
-        request.discard = plan.refusal is not None
-        if length > service.options.max_body_bytes:
-            raise body_too_large(service.options.max_body_bytes)
-        if raw and length and request.keep_alive and request.version == "1.1" and not request.expects:
-            self._heads.remember(raw, plan, length)
-
-    def on_chunk(self, request: Incoming, chunk: bytes) -> None:
-        lane, size = self.lane, len(chunk)
-        self._patience = min(lane.client_timeout, self._patience + size / MIN_BODY_BYTES_PER_SECOND)
-        request.size += size
-        request.expects = False
-        if request.plan is not None and request.size > lane.service.options.max_body_bytes:
-            raise body_too_large(lane.service.options.max_body_bytes)
-        if request.discard:
-            return
-        if lane.held_bytes + size > lane.most_held_bytes and request.size > _LARGE_REPLY:
-            raise HttpError(503, f"uploads in progress already hold {lane.most_held_bytes} bytes")
-        request.chunks.append(chunk)
-        request.held += size
-        self._held += size
-        lane.held_bytes += size
-        if request.wake is not None:
-            request.wake()
-
-    def take_body(self, request: Incoming) -> bytes:
-        """As much of the body as has come, and not yet been taken."""
-        body = b"".join(request.chunks)
-        request.chunks.clear()
-        self._held -= request.held
-        self.lane.held_bytes -= request.held
-        request.held = 0
-        if not self._reading:
-            self._regulate()
-        return body
+        self._hand_over().advance()
 
     def tick(self, seconds: float) -> None:
+        """Time limits. The lane calls this for every connection."""
         lane, unsent = self.lane, self.transport.get_write_buffer_size()
         self._stalled = self._stalled + seconds if 0 < self._unsent <= unsent else 0.0
         self._unsent = unsent
-        if self._stalled > lane.client_timeout:
+        if self.state is GATHERING:  # The parser keeps time for a request that is arriving.
+            self._hand_over()
+        elif self._stalled > lane.client_timeout:
             self.transport.abort()
-        elif self._deaf and not self._busy:
-            self._quiet += seconds
-            if self._quiet > lane.client_timeout:
-                self.transport.close()
-        elif self._parser.in_message:
-            if self._reading and self.writable.is_set() and not self._waits_for_us():
-                self._patience -= seconds
-            if self._patience < 0 and not self._deaf:
-                self._give_up(HttpError(408, "the request came too slowly (client_timeout_ms)"))
-                self._advance()
-        elif not self._busy and not unsent:
-            self._quiet += seconds
-            if self._quiet > lane.keep_alive:
-                self.transport.close()
+        elif self.state in NOT_LISTENING and self.state not in BUSY:
+            self._close_if_quiet(seconds, lane.client_timeout)
+        elif self.parsed is not None and self.parsed.is_mid_request:
+            self.parsed.tick(seconds)
+        elif self.state not in BUSY and not unsent:
+            self._close_if_quiet(seconds, lane.keep_alive)
 
-    def _waits_for_us(self) -> bool:
-        current = self._parser.current
-        return self._busy and (current is None or current.expects or current in self._line)
-
-    def _advance(self) -> None:
-        """Start the next request in line, if it can be started."""
-        if self._advancing or self.transport.is_closing():
-            return
-        self._advancing = True
-        while self._line and not self._busy and self.writable.is_set() and self._begin(self._line[0]):
-            pass
-        self._advancing = False
-        between = not (self._busy or self._line or self._parser.in_message or self._deaf)
-        self._idle = between and self.writable.is_set() and not self.lane.service.leaving
-        if between:
-            self._patience = self.lane.client_timeout
-        self._regulate()
-
-    def _begin(self, request: Incoming) -> bool:
-        service, plan = self.lane.service, request.plan
-        if plan is not None and not request.complete and request.error is None:
-            if not request.expects:
-                return False
-            if plan.refusal is None:
-                request.expects = False
-                self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-                return False
-            request.keep_alive = False  # Refused unsent, so we cannot know whether its body will follow.
-        self._line.popleft()
-        self._chunks_understood = request.version == "1.1"
-        self._busy = True
-        closing = request.error is not None or not request.keep_alive or service.leaving
-        self.ending = CLOSE if closing else b"connection: keep-alive\r\n" if request.version == "1.0" else b""
-        if plan is not None and not request.discard and request.generation != service.generation:
-            plan = service.plan(request.head)
-        if request.error is not None and plan is not None:
-            plan.turn_away(*explain(request.error), self)
-        elif request.error is not None:
-            if service.options.access_log:
-                service.observer.other_ended(request.head, request.error.status, None)
-            self.send(error_reply(request.error.status, str(request.error)), b"")
-        elif plan is not None:
-            plan.start(self.take_body(request), self)
-        else:
-            self.pending = AsgiExchange(self, request)
-        return True
-
-    def _regulate(self) -> None:
-        """Stop reading from a client that is far ahead. Reading on otherwise is how we notice it leave."""
-        blocked = self._busy or not self.writable.is_set()
-        ahead = (
-            blocked and not self._deaf and (len(self._line) > _MOST_IN_LINE or self._held > _READ_AHEAD_BYTES)
-        )
-        if ahead == self._reading and not self.transport.is_closing():
-            self._reading = not ahead
-            (self.transport.pause_reading if ahead else self.transport.resume_reading)()
-
-    def _give_up(self, error: HttpError) -> None:
-        """The stream cannot be followed further: answer what came before, then this error."""
-        self._deaf = True
-        request = self._parser.current
-        if request is None:
-            request = Incoming(Head("", "", "", {}), b"", [], "1.1")
-            self._line.append(request)
-        request.error = error
-        self.take_body(request)
-        if request not in self._line:  # The app has it, or has answered it already.
+    def _close_if_quiet(self, seconds: float, limit: float) -> None:
+        self._quiet += seconds
+        if self._quiet > limit:
             self.transport.close()
 
     def _close(self) -> None:
-        unread = self._deaf or self._line or self._parser.in_message
-        self._abandon()
-        if unread and self.transport.can_write_eof() and not self.transport.is_closing():
+        parsed, transport = self.parsed, self.transport
+        is_unread = parsed is not None and (self.state in NOT_LISTENING or parsed.has_requests)
+        self._end()
+        if parsed is not None and is_unread and transport.can_write_eof() and not transport.is_closing():
             # Closing on unread bytes resets the connection, and the client would lose our answer.
-            self.transport.write_eof()
-            self._regulate()
+            transport.write_eof()
+            parsed.regulate()
         else:
-            self.transport.close()
+            transport.close()
 
-    def _abandon(self) -> None:
-        self._deaf, self._idle = True, False
-        self._line.clear()
-        if self._parser.current is not None:
-            self._parser.current.chunks.clear()
-            self._parser.current.held = 0
-        self.lane.held_bytes -= self._held
-        self._held = 0
+    def _end(self) -> None:
+        if self.state is CLOSED and self.parsed is None:
+            return
+        self.state = ENDED[self.state]
+        if self.parsed is not None:
+            self.parsed.abandon()
         pending, self.pending = self.pending, None
         if pending is not None:
             pending.cancel()

@@ -11,7 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import HttpError
-from ..models.job import CALLER_LEFT
+from ..models.job import CALLER_LEFT, Headers
+from .access import SIDECAR_KEY_HEADER
 from .asgi_inference import error_response, read_head
 from .cors import EXPOSED_HEADERS
 from .service import Service
@@ -84,16 +85,20 @@ def _with_access_log(app: ASGIApp, service: Service) -> ASGIApp:
     return with_access_log
 
 
-def _with_browser_key(headers: dict[str, str]) -> dict[str, str]:
+def _with_browser_key(headers: Headers) -> Headers:
     """A browser can open a page only with Basic credentials, whose password is then taken as the key.
 
     It sends those unasked ever after, so they count for reading alone.
     """
-    scheme, _, encoded = headers.get("authorization", "").partition(" ")
+    scheme, _, encoded = (headers.get("authorization") or "").partition(" ")
     if scheme.lower() != "basic":
         return headers
     try:
         password = base64.b64decode(encoded).decode().partition(":")[2]
     except ValueError:
         return headers
-    return {"x-carpool-key": password, **headers, "authorization": f"Bearer {password}"}
+    return {
+        "authorization": f"Bearer {password}",
+        "x-api-key": headers.get("x-api-key") or "",
+        SIDECAR_KEY_HEADER: headers.get(SIDECAR_KEY_HEADER) or password,
+    }

@@ -66,18 +66,18 @@ class HttpServer:
         """Drop readiness, serve on while load balancers notice, then finish what has been accepted."""
         service, lane = self._service, self._lane
         service.leaving = True
-        for connection in lane.connections:
+        service.forget_plans()
+        for connection in list(lane.connections):
             connection.retire()
         await asyncio.sleep(service.options.drain_delay_ms / 1000)
         ends = asyncio.get_running_loop().time() + service.options.grace_ms / 1000
         # A request whose head came in time is accepted, so it keeps the plan that it had before the close.
         uploads = {one: request for one in lane.connections if (request := _upload(one)) is not None}
         for request in uploads.values():
-            request.plan = request.plan if request.discard else service.plan(request.head)
+            request.planned = request.planned if request.discard else service.plan(request.head)
+            request.keeps_plan = True
         service.closed = True
         service.forget_plans()
-        for request in uploads.values():
-            request.generation = service.generation
         with suppress(TimeoutError):
             async with asyncio.timeout_at(ends):
                 while any(one in lane.connections and _upload(one) is uploads[one] for one in uploads):
@@ -93,9 +93,8 @@ class HttpServer:
             server.close()
         self._backlog.close()
         for connection in list(self._lane.connections):
-            if _upload(connection) is not None:
-                connection._give_up(HttpError(503, "the server is shutting down"))
-                connection._advance()
+            if connection.parsed is not None and connection.parsed.upload is not None:
+                connection.parsed.give_up(HttpError(503, "the server is shutting down"))
             connection.transport.close()  # It still sends what it holds.
         ends = asyncio.get_running_loop().time() + _FLUSH_SECONDS
         while self._lane.connections and asyncio.get_running_loop().time() < ends:
@@ -105,6 +104,4 @@ class HttpServer:
 
 
 def _upload(connection: Connection) -> Incoming | None:
-    """The inference request whose body is still arriving on it."""
-    request = None if connection._deaf else connection._parser.current
-    return request if request is not None and request.plan is not None else None
+    return None if connection.parsed is None else connection.parsed.upload

@@ -12,17 +12,21 @@ from ..errors import HttpError
 from ..protocols.base import Head
 
 if TYPE_CHECKING:
-    from .plan import Plan
+    from .plan import PlannedRequest
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 200
+SMALL_BODY_BYTES = 64 << 10  # Never refused for want of room.
+
+CLOSE = b"connection: close\r\n"
+KEEP_ALIVE = b"connection: keep-alive\r\n"
 
 
 class Incoming:
     """A request whose head has been read. Its body may still be coming."""
 
-    plan: Plan | None = None  # None: it is for the ASGI app.
-    generation = -1
+    planned: PlannedRequest | None = None  # None: it is for the ASGI app.
+    keeps_plan = False  # It was accepted before the server closed.
     size = 0  # Of the body so far.
     held = 0  # Of the part that is in `chunks`.
     complete = False
@@ -36,31 +40,29 @@ class Incoming:
         self.fields = fields
         self.version = version
         self.keep_alive = False
-        self.expects = version == "1.1" and head.headers.get("expect", "").lower() == "100-continue"
+        self.expects = version == "1.1" and (head.headers.get("expect") or "").lower() == "100-continue"
         self.chunks: list[bytes] = []
 
 
 class Listener(Protocol):
-    def on_head(self, request: Incoming, raw: bytes | None) -> None:
-        """`raw` is the head's exact bytes, if they are known."""
+    def on_head(self, request: Incoming) -> None: ...
 
     def on_chunk(self, request: Incoming, chunk: bytes) -> None: ...
 
 
 class RequestParser:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, client: str | None) -> None:
         self.in_message = False
         self.current: Incoming | None = None  # The request whose body is being read.
         self._listener = listener
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._fields: list[tuple[bytes, bytes]] = []
-        self._raw: bytes | None = None
+        self._client = client
         self._unexplained = 0  # Bytes fed since the last that belonged to a body or ended a head.
 
-    def feed(self, data: bytes, raw: bytes | None = None) -> None:
-        """`raw` is the start of `data` up to its first blank line. Raises HttpError."""
-        self._raw = raw
+    def feed(self, data: bytes) -> None:
+        """Raises HttpError."""
         self._unexplained += len(data)
         while True:
             try:
@@ -90,12 +92,10 @@ class RequestParser:
 
     def on_headers_complete(self) -> None:
         parser, fields = self._parser, self._fields
-        raw, self._raw, self._unexplained = self._raw, None, 0
+        self._unexplained = 0
         if len(fields) > MAX_HEADERS:
             raise HttpError(431, f"the request has more than {MAX_HEADERS} headers")
-        if raw is not None and (not raw.startswith(b"POST ") or raw.count(b"\n") != len(fields)):
-            raw = None
-        size = len(raw) if raw else len(self._url) + sum(len(name) + len(value) for name, value in fields)
+        size = len(self._url) + sum(len(name) + len(value) for name, value in fields)
         if size > MAX_HEAD_BYTES:
             raise _head_too_large()
         method, version = parser.get_method().decode(), parser.get_http_version()
@@ -110,10 +110,10 @@ class RequestParser:
             raise HttpError(400, "the only Transfer-Encoding understood is chunked")
         target, query = _split(self._url)
         path = target.decode(errors="replace")
-        head = Head(method, unquote(path) if "%" in path else path, query.decode(errors="replace"), headers)
+        head = Head(method, unquote(path), query.decode(errors="replace"), headers, self._client)
         self.current = request = Incoming(head, target, fields, version)
         request.keep_alive = parser.should_keep_alive()
-        self._listener.on_head(request, raw)
+        self._listener.on_head(request)
 
     def on_body(self, chunk: bytes) -> None:
         assert self.current is not None

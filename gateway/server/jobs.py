@@ -55,22 +55,22 @@ def _note_call(timing: Timing) -> None:
 
 
 class HttpJob(Job, eq=False):
-    """Its receiver is a plan and a caller."""
+    """Its receiver is a planned request and a caller."""
 
     def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
-        plan, caller = self.receiver
-        reply = plan.protocol.render_with(self.inference, result, timing, headers)
+        request, caller = self.receiver
+        reply = request.plan.protocol.render_with(self.inference, result, timing, headers)
         if timing is not _last_timing:
             _note_call(timing)
-        lines = _timing_lines % ((timing.started - self.arrival) * 1000, plan.headers)
+        lines = _timing_lines % ((timing.started - self.arrival) * 1000, request.reply_lines)
         if headers:
             reply.content_type = headers.get("content-type", reply.content_type)
             lines += _model_lines(headers)
         caller.send(reply, lines)
 
     def deliver_error(self, status: int, failure: Failure) -> None:
-        plan, caller = self.receiver
-        plan.send_error(status, failure, caller)
+        request, caller = self.receiver
+        request.send_error(status, failure, caller)
 
 
 class BareJob(HttpJob, eq=False):
@@ -78,16 +78,18 @@ class BareJob(HttpJob, eq=False):
 
     def succeed(self, result: Any, timing: Timing) -> None:
         model = self.inference.model
-        if type(result) is not bytes or model.watchers:
+        if type(result) is not bytes:
             return super().succeed(result, timing)
-        plan, caller = self.receiver
+        request, caller = self.receiver
         self.receiver = None
+        for watcher in model.watchers:
+            watcher(self, 200, timing)
         if timing is not _last_timing:
             _note_call(timing)
         queued, meter = timing.started - self.arrival, model.meter
         meter.latency.fresh.append(timing.ended - self.arrival)
         meter.queue_time.fresh.append(queued)
-        caller.send_json(result, _timing_lines % (queued * 1000, plan.headers))
+        caller.send_json(result, _timing_lines % (queued * 1000, request.reply_lines))
 
 
 class EventJob(Job, eq=False):
@@ -108,35 +110,40 @@ class EventJob(Job, eq=False):
             self.break_off(SLOW_READER)
 
     def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
-        plan, caller = self.receiver
+        request, caller = self.receiver
         if result is not None:  # A model that is no generator has this one chunk.
             self._send(result, timing.rows, headers)
-        last = plan.protocol.render_last_event(self.inference)
+        last = request.plan.protocol.render_last_event(self.inference)
         self._open(timing.rows, headers)
         if last is not None:
-            caller.send_part(_event(last) + plan.protocol.stream_end)
+            caller.send_part(_event(last) + request.plan.protocol.stream_end)
         caller.close_stream()
 
     def deliver_error(self, status: int, failure: Failure) -> None:
-        plan, caller = self.receiver
+        request, caller = self.receiver
         if self.opened:
-            caller.send_part(plan.protocol.error_event + _event(plan.render_error(status, failure).body))
+            caller.send_part(
+                request.plan.protocol.error_event + _event(request.plan.render_error(status, failure).body)
+            )
             caller.close_stream()
         else:
-            plan.send_error(status, failure, caller)
+            request.send_error(status, failure, caller)
 
     def _send(self, result: Any, rows: int, headers: dict[str, str] | None) -> int:
-        plan, caller = self.receiver
-        data = plan.protocol.render_event(self.inference, result)
+        request, caller = self.receiver
+        data = request.plan.protocol.render_event(self.inference, result)
         self._open(rows, headers)
         return 0 if data is None else int(caller.send_part(_event(data)))
 
     def _open(self, rows: int, headers: dict[str, str] | None) -> None:
         if not self.opened:
             self.opened = True
-            plan, caller = self.receiver
+            request, caller = self.receiver
             caller.open_stream(
-                STREAM_HEADERS + b"x-batch-size: %d\r\n" % rows + plan.headers + _model_lines(headers or {})
+                STREAM_HEADERS
+                + b"x-batch-size: %d\r\n" % rows
+                + request.reply_lines
+                + _model_lines(headers or {})
             )
 
 

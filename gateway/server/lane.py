@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp
 
+from .scanner import Scanner
 from .service import Service
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Lane:
         self.most_held_bytes = max(4 * service.options.max_body_bytes, 256 << 20)
         self.client_timeout = service.options.client_timeout_ms / 1000
         self.keep_alive = service.options.keep_alive_ms / 1000
+        self.logs_clients = service.options.access_log
+        self.scan = Scanner(service).scan
         self._stamp()
 
     def status_lines(self, status: int) -> bytes:

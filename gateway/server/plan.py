@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from carpool.batching.ticket import Cause, Failure
 from carpool.handlers.compression import inflate
@@ -15,9 +17,10 @@ from carpool.handlers.errors import BadInput, MissingExtra
 
 from ..errors import Failed, HttpError
 from ..models.failures import failure_from, format_error, status_of
-from ..models.job import CALLER_LEFT, Inference, for_caller, submit
+from ..models.job import CALLER_LEFT, Inference, Terms, for_caller, submit
 from ..models.served import ServedModel
-from ..protocols.base import Head, Protocol, is_request_id, read_terms
+from ..protocols.base import Head, Protocol, given_id, read_terms
+from .access import Allowance
 from .cors import cors_headers
 from .jobs import BareJob, Caller, EventJob, HttpJob, header_lines
 
@@ -25,118 +28,156 @@ if TYPE_CHECKING:
     from .service import Service
 
 
-class Plan:
-    """Everything that follows from a request's head alone. Requests with equal heads share one."""
+class PlanHeaders(Mapping[str, str]):
+    """The headers that a plan may turn on. Asking for another is a bug, so none is missed in silence."""
 
-    def __init__(self, service: Service, head: Head, kind: type[Protocol], place: Mapping[str, str]) -> None:
-        self.head = head
-        self.length = -1  # Of the body, once the express lane has remembered this plan.
-        self.refusal: tuple[int, Failure] | None = None  # Set if the head alone settles the answer.
+    def __init__(self, values: Mapping[str, str | None]) -> None:
+        self._values = values
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._values:
+            raise RuntimeError(f"no protocol lists {name!r} in its `reads`")
+        if (value := self._values[name]) is None:
+            raise KeyError(name)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, value in self._values.items() if value is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Plan:
+    """What follows from a path and the few headers that matter. Requests that agree in those share one."""
+
+    def __init__(
+        self,
+        service: Service,
+        path: str,
+        headers: PlanHeaders,
+        kind: type[Protocol],
+        place: Mapping[str, str],
+    ) -> None:
+        self.service = service
+        self.generation = service.generation
+        self.path = path
         self.render_error = kind.render_error
-        self._service = service
-        self._model: ServedModel | None = None
-        self._encoding = head.headers.get("content-encoding", "identity").lower()
-        self._cors_lines = header_lines(
-            cors_headers(service.options.cors_origins, head.headers.get("origin"))
-        )
-        request_id = head.headers.get("x-request-id")
-        self._echo(request_id if request_id and is_request_id(request_id) else None)
+        self.refusal: tuple[int, Failure] | None = None  # Set if the plan alone settles the answer.
+        self.model: ServedModel | None = None
+        self._encoding = headers.get("content-encoding", "identity").lower()
+        origins = service.options.cors_origins
+        self.reply_lines = header_lines(cors_headers(origins, headers.get("origin") if origins else None))
         try:
-            self._bind(head, kind, place)
+            self._bind(headers, kind, place)
         except Exception as error:
             self.refusal = explain(error)
 
-    def _bind(self, head: Head, kind: type[Protocol], place: Mapping[str, str]) -> None:
-        service, registry = self._service, self._service.registry
-        self._allowance = service.access.identify(head.headers)
+    def _bind(self, headers: PlanHeaders, kind: type[Protocol], place: Mapping[str, str]) -> None:
+        service, registry = self.service, self.service.registry
         if registry.versions(place.get("name", "")):  # So that a refusal is counted under its model.
-            self._model = registry.find(place["name"])
+            self.model = registry.find(place["name"])
         if service.closed:
             raise HttpError(503, "the server is shutting down")
-        self.protocol = protocol = kind(registry, head, place)
-        self._model = model = protocol.model
-        terms = read_terms(head.headers)
+        self.protocol = protocol = kind(registry, headers, place)
+        self.model = model = protocol.model
         # A protocol whose bodies can carry a priority is refused early only if even the highest would be.
-        self._priority = terms.priority or int(kind.priority_in_body)
-        self._timeout = min(terms.timeout or math.inf, registry.timeout if model is None else model.timeout)
+        self._priority = int(kind.priority_in_body)
+        self._timeout = registry.timeout if model is None else model.timeout
         self._job = BareJob if protocol.bare else HttpJob
         self._inline_bytes = protocol.inline_bytes if self._encoding == "identity" else -1
 
-    def _echo(self, request_id: str | None) -> None:
-        self._request_id, self.headers = request_id, self._cors_lines
-        if request_id:
-            self.headers += b"x-request-id: %b\r\n" % request_id.encode()
-
-    @property
-    def can_be_relabelled(self) -> bool:
-        # A sidecar's plan forwards the labels it was made with.
-        return type(self) is Plan and self.refusal is None
-
-    def relabelled(self, labels: dict[str, str]) -> Plan:
-        """A copy for a request that differs only in these headers, which name or trace it."""
-        plan, head = object.__new__(Plan), self.head
-        plan.__dict__ = self.__dict__.copy()
-        plan.head = Head(head.method, head.path, head.query, head.headers | labels)
-        plan._echo(labels.get("x-request-id", self._request_id))
-        plan.protocol = self.protocol.relabelled(plan._request_id, plan.head.headers)
-        return plan
-
-    def start(self, body: bytes, caller: Caller) -> None:
-        """The caller is sent exactly one reply, perhaps before this returns."""
-        if self.refusal is not None:
-            return self.turn_away(*self.refusal, caller)
-        arrival, model = monotonic(), self._model
+    def prepare(self, head: Head) -> PlannedRequest:
+        """Read what differs from one request to the next. The scanner does the same for the fast path."""
+        request_id = given_id(head.headers)
+        lines = self.reply_lines + (b"x-request-id: %b\r\n" % request_id.encode() if request_id else b"")
+        terms = Terms(request_id, None, 0, None, head.headers, head.query, head.path, head.client)
+        request = PlannedRequest(self, terms, lines)
         try:
-            if self._allowance is not None:
-                self._allowance.spend()
+            request.allowance = self.service.access.identify(head.headers)
+            if self.refusal is None:
+                request.terms = read_terms(head.headers, head.query, head.path, head.client)
+            request.refusal = self.refusal
+        except (HttpError, BadInput) as error:
+            request.refusal = explain(error)
+        return request
+
+    def start(self, request: PlannedRequest, body: bytes, caller: Caller) -> None:
+        """The caller is sent exactly one reply, perhaps before this returns."""
+        if request.refusal is not None:
+            return request.turn_away(*request.refusal, caller)
+        arrival, model, terms = monotonic(), self.model, request.terms
+        try:
+            if request.allowance is not None:
+                request.allowance.spend()
             # Under overload most requests are refused, so that must cost less than decoding them.
             if model is not None and model.batcher.overloaded:
-                refusal = model.batcher.refusal(arrival, arrival + self._timeout, len(body), self._priority)
+                priority = terms.priority or self._priority
+                refusal = model.batcher.refusal(arrival, self._deadline(terms, arrival), len(body), priority)
                 if refusal is not None:
-                    return self.turn_away(status_of(refusal), refusal, caller)
+                    return request.turn_away(status_of(refusal), refusal, caller)
             if len(body) > self._inline_bytes:
-                caller.pending = asyncio.create_task(self._start_slowly(body, arrival, caller))
+                caller.pending = asyncio.create_task(self._start_slowly(request, body, arrival, caller))
                 return None
-            inference = self.protocol.parse(body)
+            inference = self.protocol.parse(body, terms)
             kind = EventJob if inference.streams else self._job
-            job = submit(kind, inference, arrival, len(body), (self, caller))
+            job = submit(kind, inference, arrival, len(body), (request, caller))
         except Exception as error:
-            return self.turn_away(*explain(error), caller)
+            return request.turn_away(*explain(error), caller)
         if job.receiver is not None:
             caller.pending = job
         return None
+
+    def _deadline(self, terms: Terms, arrival: float) -> float:
+        return arrival + min(terms.timeout or math.inf, self._timeout)
+
+    async def _start_slowly(
+        self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller
+    ) -> None:
+        queue = self.service.registry.decoding if self.model is None else self.model.decoding
+        terms = request.terms
+        try:
+            work, deadline = partial(self._parse, body, terms), self._deadline(terms, arrival)
+            inference, size = await queue.run(work, len(body), deadline, terms.priority or self._priority)
+            kind = EventJob if inference.streams else self._job
+            job = submit(kind, inference, arrival, size, (request, caller))
+        except asyncio.CancelledError:
+            request.count(CALLER_LEFT)
+            raise
+        except Exception as error:
+            return request.turn_away(*explain(error), caller)
+        if job.receiver is not None:
+            caller.pending = job
+        return None
+
+    def _parse(self, body: bytes, terms: Terms) -> tuple[Inference, int]:
+        if self._encoding != "identity":
+            body = inflate(body, self._encoding, self.service.registry.limits)
+        return self.protocol.parse(body, terms), len(body)
+
+
+class PlannedRequest(Struct, gc=False):
+    """An inference request whose head has been read."""
+
+    plan: Plan
+    terms: Terms
+    reply_lines: bytes  # Headers that any reply to it has.
+    allowance: Allowance | None = None
+    refusal: tuple[int, Failure] | None = None  # Set if the head alone settles the answer.
 
     def turn_away(self, status: int, failure: Failure, caller: Caller) -> None:
         """Answer a request that never became a job."""
-        self._count(status)
-        self.send_error(status, for_caller(failure, "the server", self._request_id), caller)
+        self.count(status)
+        self.send_error(status, for_caller(failure, "the server", self.terms.id), caller)
 
     def send_error(self, status: int, failure: Failure, caller: Caller) -> None:
-        caller.send(self.render_error(status, failure), self.headers + advice(status, failure.retry_after))
+        lines = self.reply_lines + advice(status, failure.retry_after)
+        caller.send(self.plan.render_error(status, failure), lines)
 
-    def _count(self, status: int, arrival: float | None = None) -> None:
-        self._service.count_refusal(self.head, self._model, status, arrival)
-
-    async def _start_slowly(self, body: bytes, arrival: float, caller: Caller) -> None:
-        queue = self._service.registry.decoding if self._model is None else self._model.decoding
-        try:
-            work, deadline = partial(self._parse, body), arrival + self._timeout
-            inference, size = await queue.run(work, len(body), deadline, self._priority)
-            kind = EventJob if inference.streams else self._job
-            job = submit(kind, inference, arrival, size, (self, caller))
-        except asyncio.CancelledError:
-            self._count(CALLER_LEFT)
-            raise
-        except Exception as error:
-            return self.turn_away(*explain(error), caller)
-        if job.receiver is not None:
-            caller.pending = job
-        return None
-
-    def _parse(self, body: bytes) -> tuple[Inference, int]:
-        if self._encoding != "identity":
-            body = inflate(body, self._encoding, self._service.registry.limits)
-        return self.protocol.parse(body), len(body)
+    def count(self, status: int, arrival: float | None = None) -> None:
+        terms, model = self.terms, None if status == 401 else self.plan.model
+        head = Head("POST", terms.path, terms.query, terms.headers, terms.client)
+        self.plan.service.count_refusal(head, model, status, arrival)
 
 
 def advice(status: int, retry_after: float | None) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from ..errors import StartupError
@@ -16,10 +17,15 @@ from ..models.watching import watch
 from ..protocols.base import Head, Protocol, Route
 from .access import Access
 from .observing import Observer
-from .plan import Plan
+from .plan import Plan, PlanHeaders, PlannedRequest
+
+MOST_PLANS = 1024
+LONGEST_PLAN_KEY = 2048
 
 
 class Service:
+    plan_type = Plan
+
     def __init__(self, registry: Registry, routes: Sequence[Route]) -> None:
         self.registry = registry
         self.routes = routes
@@ -29,7 +35,8 @@ class Service:
         self.refusal_watchers: list[Callable[..., None]] = []
         self.observer = Observer(self)
         self.unrouted = Meter()  # For requests that reached no model.
-        self.plans: dict[Hashable, Plan] = {}  # By their heads; the express lane fills it.
+        self._plans: dict[Hashable, Plan] = {}
+        self.on_stale_plans: list[Callable[[], None]] = [self._plans.clear]
         self.generation = 0  # A plan from an earlier one is stale.
         self.leaving = False  # Readiness has dropped.
         self.closed = False  # New requests are refused.
@@ -48,9 +55,38 @@ class Service:
                     return route.protocol, match.groupdict()
         return None
 
-    def plan(self, head: Head) -> Plan | None:
+    @cached_property
+    def plan_headers(self) -> tuple[str, ...]:
+        """The only headers that a plan can turn on."""
+        origin = ("origin",) if self.options.cors_origins else ()
+        read = (name for route in self.routes for name in route.protocol.reads)
+        return tuple(dict.fromkeys(["content-encoding", *origin, *read]))
+
+    def plan_for(self, head: Head) -> Plan | None:
+        """None if the request is not for an inference route."""
         found = self.route(head)
-        return None if found is None else Plan(self, head, *found)
+        if found is None:
+            return None
+        values = {name: head.headers.get(name) for name in self.plan_headers}
+        key = (head.path, *values.values())
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self.plan_type(self, head.path, PlanHeaders(values), *found)
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            if sum(map(len, filter(None, key))) <= LONGEST_PLAN_KEY:
+                self._plans[key] = plan
+        return plan
+
+    def plan(self, head: Head) -> PlannedRequest | None:
+        plan = self.plan_for(head)
+        return None if plan is None else plan.prepare(head)
+
+    def plan_again(self, head: Head, request: PlannedRequest) -> PlannedRequest:
+        """For a request whose body has come: models or keys may have changed meanwhile."""
+        if request.plan.generation == self.generation:
+            return request
+        return self.plan(head) or request
 
     def count_refusal(
         self, head: Head, model: ServedModel | None, status: int, arrival: float | None = None
@@ -61,7 +97,8 @@ class Service:
             watcher(head, model, status, arrival)
 
     def forget_plans(self) -> None:
-        self.plans.clear()
+        for forget in self.on_stale_plans:
+            forget()
         self.generation += 1
 
     async def start(self) -> None:

@@ -28,7 +28,9 @@ from .. import __version__
 from ..errors import StartupError
 from ..logs import log
 from ..models.served import ServedModel
-from .observing import GRPC, LONGEST_PATH, Ended
+from ..protocols.base import Ended
+from .access_log import LONGEST_PATH
+from .observing import GRPC
 
 MOST_LINKS = 4096  # The SDK's own limit, 128, is less than one default batch.
 _SWEEP_SECONDS = 0.25
@@ -66,11 +68,11 @@ class Tracer:
 
     def record(self, ended: Ended) -> str | None:
         """Returns the id of the request's trace, if that is kept."""
-        head, model, timing, now = ended.head, ended.model, ended.timing, monotonic()
+        model, timing, now = ended.model, ended.timing, monotonic()
         arrival = now if ended.arrival is None else ended.arrival
         span = self._request_spans.start_span(
             "infer" if model is None else f"infer {model.name}",
-            extract(head.headers, Context()),
+            extract(ended.headers, Context()),
             SpanKind.SERVER,
             start_time=_wall_clock(arrival),
         )
@@ -151,14 +153,14 @@ def _resource() -> Resource:
 
 
 def _attributes(ended: Ended, arrival: float) -> dict[str, Any]:
-    head, timing = ended.head, ended.timing
+    timing = ended.timing
     attributes: dict[str, Any] = {"carpool.status": ended.status}
-    if head.method == GRPC:
+    if ended.method == GRPC:
         attributes["rpc.system"] = "grpc"
     else:
-        attributes["http.request.method"] = head.method
+        attributes["http.request.method"] = ended.method
         attributes["http.response.status_code"] = ended.status
-        attributes["url.path"] = head.path[:LONGEST_PATH]
+        attributes["url.path"] = ended.path[:LONGEST_PATH]
     if ended.model is not None:
         attributes |= _naming(ended.model)
     if ended.request_id is not None:

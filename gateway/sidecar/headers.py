@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
+from ..models.job import Headers
 from ..server.access import SIDECAR_KEY_HEADER
+from ..server.jobs import header_lines
+from ..server.scanner import RawHeaders, any_case
 from .link import Fields
 from .open_inference import HEADER_LENGTH
+
+_MOST_REMEMBERED = 1024
+_LONGEST_REMEMBERED = 4096
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
     | {"te", "trailer", "transfer-encoding", "upgrade", "http2-settings"}
 )
 NOT_FORWARDED = frozenset({"host", "content-length", "expect", SIDECAR_KEY_HEADER})
+# Bodies that may be merged are read here, so they travel plain in both directions.
+_NOT_SENT_PLAIN = NOT_FORWARDED | {"content-encoding", "accept-encoding"}
 NOT_RETURNED = frozenset({"content-length", "date"})
 
 # They name or trace one request. Any header that is not listed may be a credential or a parameter.
@@ -41,10 +50,38 @@ def end_to_end(fields: Iterable[tuple[str, str]], without: frozenset[str]) -> Fi
     ]
 
 
-def shared(fields: Fields, ignored: frozenset[str]) -> Fields:
-    """The headers that every request in a call must have in common, and which the call then carries."""
-    return sorted(
-        (name, value)
-        for name, value in fields
-        if not (name in _PER_REQUEST or name in ignored or name.startswith(_PER_REQUEST_FAMILIES))
-    )
+def forwarded(headers: Headers) -> Fields:
+    """The headers of a request that could have been merged, as they go upstream when it is alone."""
+    return end_to_end(headers.items(), _NOT_SENT_PLAIN)
+
+
+class SharedHeaders:
+    """Finds the headers that every request in a call must have in common, and which the call then carries."""
+
+    def __init__(self, ignored: frozenset[str]) -> None:
+        self._ignored = _PER_REQUEST | ignored
+        names = [any_case(name) + ":" for name in sorted(self._ignored - {"connection"} | _NOT_SENT_PLAIN)]
+        left_out = "|".join([*names, *map(any_case, _PER_REQUEST_FAMILIES)])
+        self._other_lines = re.compile(rf"\r\n(?!{left_out})[^\r]++".encode()).findall
+        # Requests whose other lines differ cannot share a call, which costs far more than a miss here.
+        self._known: dict[tuple[bytes, ...], bytes] = {}
+
+    def lines(self, headers: Headers) -> bytes:
+        if type(headers) is not RawHeaders or len(headers.head) > _LONGEST_REMEMBERED:
+            return self._read(headers)
+        others = tuple(self._other_lines(headers.head))
+        lines = self._known.get(others)
+        if lines is None:
+            if len(self._known) >= _MOST_REMEMBERED:
+                self._known.clear()
+            lines = self._known[others] = self._read(headers)
+        return lines
+
+    def _read(self, headers: Headers) -> bytes:
+        return header_lines(
+            sorted(
+                (name, value)
+                for name, value in forwarded(headers)
+                if not (name in self._ignored or name.startswith(_PER_REQUEST_FAMILIES))
+            )
+        )

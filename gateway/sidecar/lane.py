@@ -17,17 +17,18 @@ from carpool.handlers.contract import Decoded
 from carpool.handlers.forms import ReplyForm
 
 from ..errors import HttpError
-from ..models.job import CALLER_LEFT, Inference, submit
+from ..models.job import CALLER_LEFT, Inference, Terms, submit
 from ..models.registry import Registry
-from ..protocols.base import Head, Protocol, Reply, read_terms
-from ..server.jobs import Caller, HttpJob, header_lines
-from ..server.plan import Plan, explain
+from ..protocols.base import Head, Protocol, Reply
+from ..server.jobs import Caller, HttpJob
+from ..server.plan import Plan, PlannedRequest, explain
 from . import rows
 from .address import URL_SAFE
 from .dialects import Unmergeable
-from .headers import NOT_FORWARDED, NOT_RETURNED, end_to_end, shared
-from .link import Fields, Request, Response
+from .headers import NOT_RETURNED, end_to_end
+from .link import Request, Response
 from .merging import Envelope, Part, Share
+from .open_inference import HEADER_LENGTH
 from .passing import relay, reply_of
 from .queues import Queues
 from .replica import Sent
@@ -38,119 +39,139 @@ if TYPE_CHECKING:
     from .service import Sidecar
 
 _AS_IT_COMES = ReplyForm()
-# Bodies are read here, so they travel plain in both directions.
-_NOT_SENT_PLAIN = NOT_FORWARDED | {"content-encoding", "accept-encoding"}
 
 
 class Merging(Protocol):
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
-        self.queues = queues = cast(Queues, registry)
-        destination = queues.routes.find(head)
-        assert destination is not None
-        self._destination, self._head, self._terms = destination, head, read_terms(head.headers)
-        target = quote(head.path, URL_SAFE) + (f"?{head.query}" if head.query else "")
-        fields = end_to_end(head.headers.items(), _NOT_SENT_PLAIN)
-        common = header_lines(shared(fields, queues.ignored_headers))
-        self.envelope = Envelope(destination.dialect, target, header_lines(fields), common)
-        self._ours = {"x-batch-size", "x-request-id"} if self._terms.id else {"x-batch-size"}
+    reads = ("content-type", "content-encoding", "accept", "bentoml-is-batch-request", HEADER_LENGTH)
 
-    def parse(self, body: bytes) -> Inference:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
+        self.queues = queues = cast(Queues, registry)
+        self._path, self._headers = place["path"], dict(headers)
+        destination = queues.routes.find(Head("POST", self._path, "", headers))
+        assert destination is not None
+        self._destination, self._target = destination, quote(self._path, URL_SAFE)
+
+    def envelope(self, terms: Terms) -> Envelope:
+        target = f"{self._target}?{terms.query}" if terms.query else self._target
+        shared_lines = self.queues.shared_headers.lines(terms.headers)
+        return Envelope(self._destination.dialect, target, terms.headers, shared_lines)
+
+    def parse(self, body: bytes, terms: Terms) -> Inference:
+        return self.read(body, terms, self.envelope(terms))
+
+    def read(self, body: bytes, terms: Terms, envelope: Envelope) -> Inference:
         """The queue is chosen later, on the event loop. Raises `Unmergeable`."""
-        envelope, destination = self.envelope, self._destination
+        destination = self._destination
         try:
-            reading = envelope.dialect.read(body, self._head.headers)
+            reading = envelope.dialect.read(body, self._headers)
         except rows.UNREADABLE:
             raise Unmergeable from None
         label = (reading.model or destination.name, destination.version)
         part = Part(
-            envelope, self.queues.habits_of((self._head.path, hash(label))), reading.tree, body, reading.id
+            envelope, self.queues.habits_of((self._path, hash(label))), reading.tree, body, reading.id
         )
         key = (envelope.target, envelope.shared_lines, reading.key)
         decoded = Decoded(part, reading.rows, key, False, reading.length)
-        return Inference(cast(Any, None), decoded, _AS_IT_COMES, self._terms, state=label)
+        return Inference(cast(Any, None), decoded, _AS_IT_COMES, terms, state=label)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         if type(result) is Response:
-            return self._reply(result.status, end_to_end(result.fields, NOT_RETURNED), result.body)
-        body, fields = self.envelope.dialect.write_reply(result.tree, inference.decoded.data.id)
-        return self._reply(200, result.fields + fields, body)
-
-    def _reply(self, status: int, fields: Fields, body: bytes) -> Reply:
-        return reply_of(status, [field for field in fields if field[0] not in self._ours], body)
+            status, fields, body = result.status, end_to_end(result.fields, NOT_RETURNED), result.body
+        else:
+            body, own_fields = self._destination.dialect.write_reply(result.tree, inference.decoded.data.id)
+            status, fields = 200, result.fields + own_fields
+        ours = ("x-batch-size", "x-request-id") if inference.terms.id else ("x-batch-size",)
+        return reply_of(status, [field for field in fields if field[0] not in ours], body)
 
 
 class MergingPlan(Plan):
     protocol: Merging
 
-    def start(self, body: bytes, caller: Caller) -> None:
-        if self.refusal is not None:
-            return self.turn_away(*self.refusal, caller)
+    def start(self, request: PlannedRequest, body: bytes, caller: Caller) -> None:
+        if request.refusal is not None:
+            return request.turn_away(*request.refusal, caller)
         arrival, sent, protocol = monotonic(), None, self.protocol
         try:
-            if self._allowance is not None:
-                self._allowance.spend()
+            if request.allowance is not None:
+                request.allowance.spend()
             if len(body) > self._inline_bytes:
-                caller.pending = asyncio.create_task(self._start_on_a_thread(body, arrival, caller))
+                caller.pending = asyncio.create_task(self._start_on_a_thread(request, body, arrival, caller))
             else:
-                sent = protocol.queues.head_start.send(protocol.envelope, body, arrival)
-                self._queue(self._read(body), arrival, caller, sent)
+                envelope = protocol.envelope(request.terms)
+                sent = protocol.queues.head_start.send(envelope, body, arrival)
+                self._queue(request, self._read(body, request.terms, envelope), arrival, caller, sent)
         except Exception as error:
             if sent is not None:
                 sent.drop()
-            self.turn_away(*explain(error), caller)
+            request.turn_away(*explain(error), caller)
         return None
 
-    def pass_on(self, body: bytes, arrival: float, caller: Caller, sent: Sent | None = None) -> None:
+    def pass_on(
+        self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller, sent: Sent | None = None
+    ) -> None:
         """Send the request upstream alone, outside every queue."""
-        caller.pending = task = asyncio.create_task(self._relay(body, arrival, caller, sent))
-        relays = cast("Sidecar", self._service).relays
+        caller.pending = task = asyncio.create_task(self._relay(request, body, arrival, caller, sent))
+        relays = cast("Sidecar", self.service).relays
         relays.add(task)
         task.add_done_callback(relays.discard)
         if sent is not None:
             task.add_done_callback(lambda _: sent.drop())
 
-    def _read(self, body: bytes) -> Inference | bytes:
+    def _read(self, body: bytes, terms: Terms, envelope: Envelope) -> Inference | bytes:
         """The plain body, if it cannot be merged."""
         if self._encoding != "identity":
-            body = inflate(body, self._encoding, self._service.registry.limits)
+            body = inflate(body, self._encoding, self.service.registry.limits)
         try:
-            return self.protocol.parse(body)
+            return self.protocol.read(body, terms, envelope)
         except Unmergeable:
             return body
 
-    def _queue(self, read: Inference | bytes, arrival: float, caller: Caller, sent: Sent | None) -> None:
+    def _queue(
+        self,
+        request: PlannedRequest,
+        read: Inference | bytes,
+        arrival: float,
+        caller: Caller,
+        sent: Sent | None,
+    ) -> None:
         if isinstance(read, bytes):
-            return self.pass_on(read, arrival, caller, sent)
+            return self.pass_on(request, read, arrival, caller, sent)
         if sent is not None:
             read.decoded.key = read.decoded.data.sent = sent
         read.model = self.protocol.queues.queue_for(read.state)
-        job = submit(MergedJob, read, arrival, len(read.decoded.data.body), (self, caller))
+        job = submit(MergedJob, read, arrival, len(read.decoded.data.body), (request, caller))
         if job.receiver is not None:
             caller.pending = job
             if sent is not None and sent.link is not None:
                 sent.link.on_whole = job.answer_ahead
         return None
 
-    async def _start_on_a_thread(self, body: bytes, arrival: float, caller: Caller) -> None:
-        decoding = self._service.registry.decoding
+    async def _start_on_a_thread(
+        self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller
+    ) -> None:
+        decoding, terms = self.service.registry.decoding, request.terms
         try:
-            read = await decoding.run(partial(self._read, body), len(body), arrival + self._timeout)
-            self._queue(read, arrival, caller, None)
+            work = partial(self._read, body, terms, self.protocol.envelope(terms))
+            read = await decoding.run(work, len(body), self._deadline(terms, arrival))
+            self._queue(request, read, arrival, caller, None)
         except asyncio.CancelledError:
-            self._count(CALLER_LEFT, arrival)
+            request.count(CALLER_LEFT, arrival)
             raise
         except Exception as error:
-            self.turn_away(*explain(error), caller)
+            request.turn_away(*explain(error), caller)
 
-    async def _relay(self, body: bytes, arrival: float, caller: Caller, sent: Sent | None) -> None:
-        envelope, upstream = self.protocol.envelope, self.protocol.queues.upstream
-        request = Request("POST", envelope.target, envelope.own_lines, body, repeatable=False)
-        seconds, limit = arrival + self._timeout - monotonic(), self._service.options.max_body_bytes
+    async def _relay(
+        self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller, sent: Sent | None
+    ) -> None:
+        envelope, upstream = self.protocol.envelope(request.terms), self.protocol.queues.upstream
+        alone = Request("POST", envelope.target, envelope.own_lines, body, repeatable=False)
+        seconds = self._deadline(request.terms, arrival) - monotonic()
+        limit = self.service.options.max_body_bytes
         try:
-            status = await relay(upstream, request, sent, cast("Connection", caller), seconds, limit)
-            self._count(status, arrival)
+            status = await relay(upstream, alone, sent, cast("Connection", caller), seconds, limit)
+            request.count(status, arrival)
         except HttpError as error:
-            self.turn_away(*explain(error), caller)
+            request.turn_away(*explain(error), caller)
 
 
 class MergedJob(HttpJob, eq=False):
@@ -166,7 +187,7 @@ class MergedJob(HttpJob, eq=False):
         if not self.answered:
             if type(result) is Response:
                 part = self.inference.decoded.data
-                self.receiver[0].protocol.queues.head_start.answered_alone(part.envelope, len(part.body))
+                self.receiver[0].plan.protocol.queues.head_start.answered_alone(part.envelope, len(part.body))
             super().deliver(result, timing, headers)
 
     def cancel(self) -> None:
@@ -194,11 +215,11 @@ class MergedJob(HttpJob, eq=False):
         served = result.rows if type(result) is Share else self.rows
         if served != timing.rows:
             timing = Timing(served, timing.started, timing.ended)
-        self.receiver[0].protocol.queues.confirm(self.inference.state)
+        self.receiver[0].plan.protocol.queues.confirm(self.inference.state)
         return super().succeed(result, timing)
 
     def fail(self, failure: Failure) -> None:
-        (plan, caller), detail = self.receiver, failure.detail
+        (request, caller), detail = self.receiver, failure.detail
         about_a_piece = isinstance(detail, Response | Mismatch) and failure.cause is not Cause.REFUSED
         self._drop_head_start()
         if self.answered:
@@ -206,9 +227,9 @@ class MergedJob(HttpJob, eq=False):
         elif self.was_cut and about_a_piece and self.inference.model.options.isolate:
             # The cut itself may be what is wrong, and only the whole request gets the true answer.
             self.receiver = None
-            plan.pass_on(self.inference.decoded.data.body, self.arrival, caller)
+            request.plan.pass_on(request, self.inference.decoded.data.body, self.arrival, caller)
         elif type(detail) is Response:
-            caller.send(plan.protocol.render(self.inference, detail), plan.headers)
+            caller.send(request.plan.protocol.render(self.inference, detail), request.reply_lines)
             self._end_with(detail.status)
         else:
             super().fail(failure)

@@ -11,11 +11,12 @@ from carpool.handlers.compression import inflate
 from carpool.handlers.contract import InputLimits
 
 from ..models.execution import Payload
+from ..models.job import Headers
 from ..protocols.base import JSON, error_reply
 from ..server.jobs import header_lines
 from . import rows
 from .dialects import Dialect
-from .headers import NOT_RETURNED, OF_THE_WHOLE_REPLY, end_to_end
+from .headers import NOT_RETURNED, OF_THE_WHOLE_REPLY, end_to_end, forwarded
 from .lessons import Trust
 from .link import Fields, Request, Response
 from .replica import Sent
@@ -34,13 +35,18 @@ class Habits:
         self.trust, self.extras = Trust(), Extras()
 
 
-class Envelope(Struct, frozen=True):
+class Envelope(Struct, frozen=True, gc=False):
     """What a request's head says about its way upstream."""
 
     dialect: Dialect
     target: str
-    own_lines: bytes  # For a call that is this request alone.
+    headers: Headers
     shared_lines: bytes
+
+    @property
+    def own_lines(self) -> bytes:
+        """For a call that is this request alone."""
+        return header_lines(forwarded(self.headers))
 
 
 class Part(Struct, gc=False):

@@ -12,6 +12,7 @@ from ..models.registry import Registry
 from ..models.served import ServedModel
 from ..models.signature import Signature
 from .head_start import HeadStart
+from .headers import SharedHeaders
 from .lessons import remember
 from .merging import Habits, Merger
 from .routes import Routes
@@ -32,7 +33,8 @@ class Queues(Registry):
         self, settings: Settings, upstream: Upstream, routes: Routes, ignored_headers: frozenset[str]
     ) -> None:
         super().__init__(settings)
-        self.upstream, self.routes, self.ignored_headers = upstream, routes, ignored_headers
+        self.upstream, self.routes = upstream, routes
+        self.shared_headers = SharedHeaders(ignored_headers)
         self._options = ModelOptions(**{"workers": DEFAULT_WORKERS, **settings.overrides})
         self.head_start = HeadStart(upstream, self._options)
         self._queues: dict[tuple[str, str], ServedModel] = {}

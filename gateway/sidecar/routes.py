@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from ..errors import StartupError
+from ..models.job import Headers
 from ..protocols.base import Head
 from .dialects import Dialect, Embeddings, Invocations, ListRoute, Predict
 from .open_inference import OpenInference
@@ -37,15 +38,15 @@ class Routes:
 
     def find(self, head: Head) -> Destination | None:
         path, headers = head.path, head.headers
-        content_type = headers.get("content-type", "").lower()
+        content_type = _lower(headers, "content-type", "")
         if (
             head.method != "POST"
             or not head.query.isascii()
             or content_type.startswith(_NEVER_JSON)
             or ("charset" in content_type and "utf-8" not in content_type)
-            or headers.get("content-encoding", "identity").lower() not in _CODINGS
-            or headers.get("accept", "").lower().startswith("text/event-stream")
-            or headers.get("bentoml-is-batch-request", "true").lower() != "true"
+            or _lower(headers, "content-encoding", "identity") not in _CODINGS
+            or _lower(headers, "accept", "").startswith("text/event-stream")
+            or _lower(headers, "bentoml-is-batch-request", "true") != "true"
         ):
             return None
         if path in self.custom:
@@ -55,6 +56,11 @@ class Routes:
                 found = match.groupdict()
                 return Destination(dialect, found.get("name", path), found.get("version") or "")
         return None
+
+
+def _lower(headers: Headers, name: str, default: str) -> str:
+    value = headers.get(name)
+    return default if value is None else value.lower()
 
 
 def is_own(path: str) -> bool:

@@ -14,7 +14,6 @@ from ..config.settings import PREFIX, load_settings
 from ..errors import StartupError
 from ..protocols.base import Head, Protocol
 from ..server.access import Access
-from ..server.plan import Plan
 from ..server.run import run
 from ..server.service import Service
 from .address import parse_address
@@ -31,6 +30,8 @@ if TYPE_CHECKING:
 
 class Sidecar(Service):
     registry: Queues
+    plan_type = MergingPlan
+    plan_headers = Merging.reads
 
     def __init__(self, queues: Queues, command: Sequence[str]) -> None:
         super().__init__(queues, [])
@@ -43,11 +44,7 @@ class Sidecar(Service):
         self._supervisor = Supervisor(command, environment, self.upstream) if command else None
 
     def route(self, head: Head) -> tuple[type[Protocol], dict[str, str]] | None:
-        return None if self.registry.routes.find(head) is None else (Merging, {})
-
-    def plan(self, head: Head) -> Plan | None:
-        found = self.route(head)
-        return None if found is None else MergingPlan(self, head, *found)
+        return None if self.registry.routes.find(head) is None else (Merging, {"path": head.path})
 
     async def start(self) -> None:
         self.upstream.start()

@@ -1,4 +1,4 @@
-"""Heads that differ only in ids and tracing share a plan, yet each request keeps its own."""
+"""Requests share a plan, yet each request keeps its own."""
 
 import json
 

@@ -132,6 +132,13 @@ def test_grpc_inference_is_logged(express):
     assert [entry["status"] for entry in entries(express, method="gRPC")] == [200, 404, 401]
 
 
+def test_an_entry_names_the_client_and_the_address_that_the_nearest_proxy_saw(express):
+    headers = {**KEY, "x-request-id": "proxied", "x-forwarded-for": "made up, 203.0.113.9"}
+    express.post("/lookup", json="a", headers=headers)
+    entry = access(express, request_id="proxied")
+    assert (entry["client"], entry["forwarded_for"]) == ("127.0.0.1", "203.0.113.9")
+
+
 def test_every_line_is_json_whoever_wrote_it(express):
     express.post("/lookup", json="warn", headers=KEY)
     express.get("/a%0A%7B%22level%22:1%7D%E2%80%A8", headers=KEY)

@@ -86,17 +86,18 @@ def test_the_state_shows_the_queue_refusals_batches_and_latency(server):
     assert after["curve"] and after["ready"]
 
 
-def test_requests_are_watched_only_while_a_page_is_open(monkeypatch):
+def test_an_open_page_adds_no_work_to_a_request_and_shows_only_recent_latencies(monkeypatch):
+    def latency():
+        return client.get("/_carpool/ui/state").json()["models"][0]["latency"]
+
     app = SelfStartingApp(load_settings(["carpool.demo:shout"], {}), in_process=True)
     with TestClient(app) as client:
-        watchers = app.service.registry.find("shout").watchers
-        assert not watchers
-        for _ in range(2):
-            client.get("/_carpool/ui/state")
-        assert len(watchers) == 1
-        monkeypatch.setattr(ui_state, "UNWATCHED_SECONDS", 0)
-        client.get("/_carpool/ui/state")
-        wait_until(lambda: not watchers)
+        assert latency() is None
+        client.post("/shout", json="a")
+        assert len(latency()) == 3
+        assert not app.service.registry.find("shout").watchers
+        monkeypatch.setattr(ui_state, "WINDOW_SECONDS", 0)
+        assert latency() is None
 
 
 def test_the_docs_list_exactly_the_metrics(server):

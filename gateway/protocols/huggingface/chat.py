@@ -13,10 +13,10 @@ from carpool.batching.ticket import Timing
 from carpool.handlers import jsonio
 from carpool.handlers.forms import ReplyForm
 
-from ...models.job import Inference
+from ...models.job import Inference, Terms
 from ...models.registry import Registry
 from ...models.remarks import PROMPT_TOKENS, token_count
-from ..base import Head, Protocol, Reply, read_terms
+from ..base import Protocol, Reply
 from ..openai import bad_field, named_model, openai_error, read_object
 from .binding import decode_rows
 from .conversations import takes_messages, turns_of
@@ -37,15 +37,15 @@ class _Completion(Struct, gc=False):
 
 class ChatCompletions(Protocol):
     render_error = staticmethod(openai_error)
+    reads = ("lora",)
     stream_end = b"data: [DONE]\n\n"
 
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self._registry, self._is_named = registry, bool(place)
         self.model = registry.find(place["name"]) if place else registry.sole()
-        self._terms = read_terms(head.headers)
-        self._given = {"lora_adapter": head.headers["lora"]} if "lora" in head.headers else {}
+        self._given = {"lora_adapter": headers["lora"]} if "lora" in headers else {}
 
-    def parse(self, body: bytes) -> Inference:
+    def parse(self, body: bytes, terms: Terms) -> Inference:
         request = read_object(body, self._registry)
         model, name = self.model, request.pop("model", None)
         if model is None or not (self._is_named or name == _NO_NAME):
@@ -65,9 +65,7 @@ class ChatCompletions(Protocol):
         row = messages if takes_messages(model) else turns_of(messages)
         decoded = decode_rows(model, TASKS["conversational"], [row], True, parameters)
         state = _Completion(f"chatcmpl-{uuid.uuid4().hex}", int(time.time()))
-        return Inference(
-            model, decoded, _VALUES, self._terms, model.parameters.encode(parameters), streams, state
-        )
+        return Inference(model, decoded, _VALUES, terms, model.parameters.encode(parameters), streams, state)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         return Reply(jsonio.dumps(_whole(inference, result[0])))

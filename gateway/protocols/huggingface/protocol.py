@@ -17,11 +17,11 @@ from carpool.handlers.forms import ReplyForm
 
 from ...errors import HttpError
 from ...models.ahead import TokensForm
-from ...models.job import Inference
+from ...models.job import Inference, Terms
 from ...models.registry import Registry
 from ...models.remarks import WarnedForm, take_warnings
 from ...models.served import ServedModel
-from ..base import Head, Protocol, Reply, error_reply, read_terms
+from ..base import Protocol, Reply, error_reply
 from ..native import query_parameters
 from ..vectors import MAX_TEXTS, checked_dimensions
 from .binding import declared_types, decode_rows, decode_table, size_header
@@ -42,31 +42,30 @@ _OFF_BY_DEFAULT = ("details", "decoder_input_details", "do_sample", "watermark",
 
 
 class InferenceApi(Protocol):
+    reads = ("content-type", "accept", "lora")
     model: ServedModel
 
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.model = model = registry.find(place["name"]) if place else _sole(registry)
         if model.options.task not in TASKS:
             raise BadInput(f"model {model.name!r} has no task: set its task option, or post to /{model.name}")
         self._task = task = TASKS[model.options.task]
         self.inline_bytes = model.decoder.inline_bytes
-        self._terms = read_terms(head.headers)
         self._declared = declared_types(model)
-        self._given = query_parameters(model, head.query)
-        if "lora" in head.headers:
-            self._given["lora_adapter"] = head.headers["lora"]
-        content_type = head.headers.get("content-type", "")
+        self._given = {"lora_adapter": headers["lora"]} if "lora" in headers else {}
+        content_type = headers.get("content-type", "")
         media_type = media_types.parse_content_type(content_type)[0]
         self._claims_json = media_type == media_types.JSON
         is_upload = media_type == media_types.MULTIPART and task.takes in ("image", "audio")
         self._read_upload = model.decoder.reader(BodyHints(content_type)) if is_upload else None
-        self._form = _form_for(task, head.headers.get("accept", ""))
+        self._form = _form_for(task, headers.get("accept", ""))
         self._device = "gpu" if model.options.devices or model.options.gpus else "cpu"
 
-    def parse(self, body: bytes) -> Inference:
+    def parse(self, body: bytes, terms: Terms) -> Inference:
         model = self.model
+        given = query_parameters(model, terms.query) | self._given
         envelope = open_body(self._task, body, self._claims_json, model.limits)
-        parameters = self._given | envelope.parameters
+        parameters = given | envelope.parameters
         task = self._task_of(envelope.inputs)
         asked, rows = Asked(task, labels=model.options.labels), list[Any]()
         streams = self._flag(parameters, "stream") if task.gives in ("texts", "conversation") else False
@@ -97,9 +96,7 @@ class InferenceApi(Protocol):
             if decoded.rows > MAX_TEXTS + asked.compares:
                 raise TooLarge(f"the request has over {MAX_TEXTS} texts to compare, shorten or normalise")
             form = _TENSORS
-        return Inference(
-            model, decoded, form, self._terms, model.parameters.encode(parameters), streams, asked
-        )
+        return Inference(model, decoded, form, terms, model.parameters.encode(parameters), streams, asked)
 
     def _task_of(self, inputs: Any) -> Task:
         """A model of embeddings answers both of their tasks, where its annotation allows."""

@@ -11,7 +11,7 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.tensors import show
 
-from ...models.job import Inference
+from ...models.job import Inference, Terms
 from ..base import Reply
 from .messages import text_in
 from .rest import Infer
@@ -22,11 +22,11 @@ _TEXT_INPUT, _TEXT_OUTPUT = "text_input", "text_output"
 
 
 class Generate(Infer):
-    def parse_json(self, value: Any, rest: memoryview) -> Inference:
+    def parse_json(self, value: Any, rest: memoryview, terms: Terms) -> Inference:
         if type(value) is not dict:
             raise BadInput(f"the body is {show(value)}; expected an object with {_TEXT_INPUT!r}")
         if _holds_tensors(value.get("inputs")):
-            return super().parse_json(value, rest)
+            return super().parse_json(value, rest, terms)
         model, nested = self.model, value.pop("parameters", None) or {}
         if type(nested) is not dict:
             raise BadInput(f"parameters is {show(nested)}; expected an object")
@@ -35,7 +35,7 @@ class Generate(Infer):
         if not model.parameters.takes("stream"):
             fields.pop("stream", None)  # Callers of Triton's LLM backends send it; here the route decides.
         decoded = model.decoder.from_value(self._take_input(fields), BodyHints())
-        terms = request_terms(self._terms, request_id, fields)
+        terms = request_terms(terms, request_id, fields)
         return Inference(model, decoded, _VALUES, terms, model_parameters(model, fields), self.streams)
 
     def _take_input(self, fields: dict[str, Any]) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from msgspec import structs
+
 from carpool.handlers import jsonio
 from carpool.handlers.compression import compress
 from carpool.handlers.errors import BadInput
@@ -16,7 +18,7 @@ from carpool.handlers.tensors import object_array, show
 from ...models.job import Inference, Terms
 from ...models.registry import Registry
 from ...models.served import ServedModel
-from ..base import MAX_REQUEST_ID_CHARS, Head, Protocol, Reply, read_terms
+from ..base import MAX_REQUEST_ID_CHARS, Protocol, Reply
 from . import quick
 from .inference import FLAT, to_inference
 from .inputs import inline_bytes
@@ -33,18 +35,18 @@ _encode = jsonio.encode
 
 
 class Infer(Protocol):
+    reads = (JSON_LENGTH, "accept-encoding")
     model: ServedModel
     streams = False
     priority_in_body = True
 
-    def __init__(self, registry: Registry, head: Head, place: Mapping[str, str]) -> None:
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.model = model = registry.find(place["name"], place.get("version"))
-        self._terms = read_terms(head.headers)
         self._memory = shared_memory_of(registry)
-        self._json_length = _json_length(head.headers)
+        self._json_length = _json_length(headers)
         self._quick = quick.quick_reader(model) if self._json_length is None else None
         # Most clients list every coding that they know, unasked. One that names just one means it.
-        coding = head.headers.get("accept-encoding", "").strip().lower()
+        coding = headers.get("accept-encoding", "").strip().lower()
         self._coding = coding if coding in ("gzip", "deflate") and not self.streams else None
         self._opening = b'{"model_name":%b,"model_version":%b,"id":' % (
             _encode(model.name),
@@ -53,29 +55,29 @@ class Infer(Protocol):
         is_binary = self._json_length is not None and self._json_length <= model.decoder.inline_bytes
         self.inline_bytes = inline_bytes(model, registry.settings.server, is_binary)
 
-    def parse(self, body: bytes) -> Inference:
+    def parse(self, body: bytes, terms: Terms) -> Inference:
         if self._quick is not None and len(body) <= quick.MAX_BODY_BYTES and (read := self._quick(body)):
             decoded, request_id = read
             if not request_id or len(request_id) <= MAX_REQUEST_ID_CHARS:
-                given = self._terms
-                request_id = request_id or given.id or new_id()
-                terms = Terms(request_id, given.timeout, given.priority, None, given.headers)
+                if request_id or not terms.id:
+                    terms = structs.replace(terms, id=request_id or new_id())
                 return Inference(self.model, decoded, FLAT, terms, "", self.streams, PLAIN)
         length = self._json_length
         if length == 0:
-            return self._start(Request([_raw_input(self.model, body)], None, {"binary_data_output": True}))
+            raw = Request([_raw_input(self.model, body)], None, {"binary_data_output": True})
+            return self._start(raw, terms)
         if length is not None and length > len(body):
             raise BadInput(f"{JSON_LENGTH} is {length}, but the body has only {len(body)} bytes")
         value = jsonio.loads(body[:length], self.model.limits)
-        return self.parse_json(value, memoryview(body)[len(body) if length is None else length :])
+        return self.parse_json(value, memoryview(body)[len(body) if length is None else length :], terms)
 
-    def parse_json(self, value: Any, rest: memoryview) -> Inference:
+    def parse_json(self, value: Any, rest: memoryview, terms: Terms) -> Inference:
         request = convert(value, Request)
         _deal_out(rest, request.inputs)
-        return self._start(request)
+        return self._start(request, terms)
 
-    def _start(self, request: Request) -> Inference:
-        inference = to_inference(self.model, request, self._terms, self._memory)
+    def _start(self, request: Request, terms: Terms) -> Inference:
+        inference = to_inference(self.model, request, terms, self._memory)
         if self.streams:
             wanted = inference.state
             if wanted.otherwise.binary or any(one.binary or one.window for one in wanted.named.values()):

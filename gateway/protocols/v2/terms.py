@@ -5,6 +5,8 @@ from __future__ import annotations
 import random
 import uuid
 
+from msgspec import structs
+
 from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
@@ -38,7 +40,8 @@ def request_terms(from_headers: Terms, request_id: str | None, parameters: Value
             timeout = min(seconds, timeout or seconds)
         priority = count_in(parameters, "priority") or priority
         sequence = _sequence(parameters)
-    return Terms(request_id or from_headers.id or new_id(), timeout, priority, sequence, from_headers.headers)
+    request_id = request_id or from_headers.id or new_id()
+    return structs.replace(from_headers, id=request_id, timeout=timeout, priority=priority, sequence=sequence)
 
 
 def model_parameters(model: ServedModel, parameters: Values) -> str:
