@@ -7,6 +7,7 @@ to the full parser, which reads everything that both can take in the same way. A
 from __future__ import annotations
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -238,7 +239,10 @@ def _head_pattern(forms: Mapping[str, str]) -> tuple[re.Pattern[bytes], dict[str
         return f"(?:{'|'.join(branches)})"
 
     line = rf"\r\n(?:{choices([*forms, *_FOR_THE_FULL_PARSER], 0)}|{_TOKEN}:{_VALUE})"
-    return re.compile(rf"{_REQUEST_LINE}(?:{line}){{0,{MAX_HEADERS}}}+\r\n\r\n".encode()), groups
+    lines = f"(?:{line}){{0,{MAX_HEADERS}}}"
+    # The two mean the same. The quicker loses its place in Pythons before 3.11.5, such as Debian 12's.
+    lines = f"{lines}+" if sys.version_info >= (3, 11, 5) else f"(?>{lines})"
+    return re.compile(rf"{_REQUEST_LINE}{lines}\r\n\r\n".encode()), groups
 
 
 @lru_cache(maxsize=256)
