@@ -130,6 +130,7 @@ def test_grpc_inference_is_logged(express):
                 client.infer(model, [text], headers=headers)
     assert access(express, method="gRPC", request_id="over-grpc")["status"] == 200
     assert [entry["status"] for entry in entries(express, method="gRPC")] == [200, 404, 401]
+    assert {entry["client"] for entry in entries(express, method="gRPC")} == {"127.0.0.1"}
 
 
 def test_an_entry_names_the_client_and_the_address_that_the_nearest_proxy_saw(express):

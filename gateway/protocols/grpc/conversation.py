@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...models.job import Answer, AwaitedJob, submit
 from ...models.streams import stream
 from .errors import describe
-from .inferring import Accepted, Inferring
+from .inferring import Accepted, Inferring, client_of
 from .schema import MESSAGES
 from .wire import request_id_in, write
 
@@ -47,6 +47,7 @@ class _Conversation:
 
     def __init__(self, inferring: Inferring, headers: Mapping[str, str], context: Any) -> None:
         self._inferring, self._headers, self._context = inferring, headers, context
+        self._client = client_of(inferring.service, context)
         self._as_triton = inferring.service.options.grpc_streams == "triton"
         self._room = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._writing = asyncio.Lock()
@@ -70,7 +71,9 @@ class _Conversation:
         try:
             if not is_first:  # The first was paid for with the call.
                 self._inferring.service.access.admit(self._headers)
-            accepted = await self._inferring.accept(data, self._headers, monotonic(), in_stream=True)
+            accepted = await self._inferring.accept(
+                data, self._headers, monotonic(), client=self._client, in_stream=True
+            )
         except Exception as error:
             self._join_line(_Refused(error, request_id_in(data)))
             return

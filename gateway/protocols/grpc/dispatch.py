@@ -14,7 +14,7 @@ from ..base import Head
 from .conversation import converse
 from .errors import describe
 from .health import HEALTH, Health
-from .inferring import Inferring
+from .inferring import Inferring, client_of
 from .methods import Method, Methods
 from .reflection import REFLECTION, Reflection
 from .schema import MESSAGES, SERVICE
@@ -84,25 +84,29 @@ class Dispatcher(grpc.GenericRpcHandler):  # type: ignore[misc]
             if path not in _OPEN:
                 self._service.access.admit(headers)
         except HttpError as error:
-            if path.endswith("Infer"):
-                self._service.count_refusal(Head(GRPC, "", "", headers), None, error.status)
-            return _refusal(error)
+            return _BidirectionalCall(partial(self._refuse, path, error), headers)
         if path not in self._methods:
             return None
         call, behaviour = self._methods[path]
         return call(behaviour, headers)
 
+    async def _refuse(
+        self,
+        path: str,
+        error: HttpError,
+        messages: AsyncIterator[bytes],
+        headers: Mapping[str, str],
+        context: Any,
+    ) -> None:
+        if path.endswith("Infer"):
+            head = Head(GRPC, "", "", dict(headers), client_of(self._service, context))
+            self._service.count_refusal(head, None, error.status)
+        raise error
+
 
 async def _answer(name: str, method: Method, data: bytes, headers: Mapping[str, str], context: Any) -> bytes:
     fields = await method(parse(f"{name}Request", data), headers)
     return bytes(MESSAGES[f"{name}Response"](**fields).SerializeToString())
-
-
-def _refusal(error: HttpError) -> Any:
-    async def refuse(messages: AsyncIterator[bytes], context: Any) -> None:
-        await context.abort(*describe(error))
-
-    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 def _headers(metadata: Sequence[tuple[str, Any]]) -> dict[str, str]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from msgspec import Struct, structs
 
@@ -60,7 +61,9 @@ class Inferring:
         try:
             if (burst := self._bursts.join(arrival)) is not None:
                 await burst
-            accepted = await self.accept(data, headers, arrival, seconds_left)
+            accepted = await self.accept(
+                data, headers, arrival, seconds_left, client_of(self.service, context)
+            )
             answer = await infer(accepted.inference, arrival, accepted.nbytes)
         finally:
             self._bursts.open_calls -= 1
@@ -75,11 +78,12 @@ class Inferring:
         headers: Mapping[str, str],
         arrival: float,
         seconds_left: float | None = None,
+        client: str | None = None,
         in_stream: bool = False,
     ) -> Accepted:
         service, model = self.service, None
         try:
-            terms = _terms(headers, seconds_left)
+            terms = _terms(headers, seconds_left, client)
         except BadInput:
             pass  # Refused below, once it is known against which model to count it.
         else:
@@ -92,10 +96,12 @@ class Inferring:
             model = service.registry.find(message.model_name, message.model_version or None)
             if service.closed:
                 raise HttpError(503, "the server is shutting down")
-            terms, typed = _terms(headers, seconds_left), is_typed(message)
+            terms, typed = _terms(headers, seconds_left, client), is_typed(message)
             inference = await self._decode(model, data, message, terms, typed, arrival)
         except Exception as error:
-            service.count_refusal(Head(GRPC, "", "", dict(headers)), model, explain(error)[0], arrival)
+            service.count_refusal(
+                Head(GRPC, "", "", dict(headers), client), model, explain(error)[0], arrival
+            )
             raise
         return Accepted(inference, arrival, len(data), typed, None, wants_final)
 
@@ -118,8 +124,15 @@ class Inferring:
         return inference
 
 
-def _terms(headers: Mapping[str, str], seconds_left: float | None) -> Terms:
-    terms = read_terms(headers)
+def client_of(service: Service, context: Any) -> str | None:
+    """The caller's address, if that is logged. gRPC gives `ipv4:10.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
+    if not service.options.access_log:
+        return None
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
+
+
+def _terms(headers: Mapping[str, str], seconds_left: float | None, client: str | None) -> Terms:
+    terms = read_terms(headers, client=client)
     if seconds_left is None:
         return terms
     return structs.replace(terms, timeout=min(seconds_left, terms.timeout or math.inf))
