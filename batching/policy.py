@@ -121,7 +121,7 @@ class Adaptive:
 
     def decide(self, now: float, queue: Queue, pool: Pool) -> Order | float:
         cost, front_bound = self._cost, self._front_bound
-        queue.group_by_length(cost.pads and not cost.streams)
+        queue.group_by_length(cost.pads and not cost.streams and not front_bound)
         flow, level = queue.next_turn()
         lanes = flow.in_order(level)
         waiting, cap = queue.count - queue.held, self.cap(pool.max_rows)
@@ -146,7 +146,7 @@ class Adaptive:
         self._orders += 1
         stretch = self._probe()
         order = Order(flow, level, lanes, cap, share)
-        if queue.by_length and not front_bound:
+        if queue.by_length:
             if cost.trusted:
                 order.rows, order.padded = pool.max_rows, self._work * stretch
             self._group(order)

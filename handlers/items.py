@@ -76,6 +76,8 @@ class ItemDecoder(Decoder):
 
         def read(body: bytes) -> Decoded:
             item = parse(body)
+            if type(item) is str:
+                return Decoded([item], 1, _KEY, True, len(item))
             return self._by_name(item) if type(item) is dict else _one(item)
 
         return read

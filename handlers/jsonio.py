@@ -23,6 +23,7 @@ _decode = msgspec.json.Decoder().decode
 encode = msgspec.json.Encoder(enc_hook=simplify).encode
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_OPEN_LIST, _OPEN_OBJECT = b"[{"
 _SCAN_BYTES = _STEP_BYTES = 1 << 20
 _skim_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _skim_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -38,7 +39,8 @@ _SLIPS = {
 
 def loads(body: bytes, limits: InputLimits) -> Any:
     """Parses JSON in any Unicode encoding, with bare NaN and Infinity allowed."""
-    if len(body) > 2 * limits.max_json_depth:  # A shorter body has no room to nest too deeply.
+    # Only a long body with a bracket in it can nest too deeply.
+    if len(body) > 2 * limits.max_json_depth and (_OPEN_LIST in body or _OPEN_OBJECT in body):
         body = _as_utf8(body)
         check_depth(body, limits)
     try:

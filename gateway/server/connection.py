@@ -37,8 +37,7 @@ class Connection(asyncio.Protocol):
     transport: asyncio.Transport
     # Set only by the few connections that need them.
     parsed: ParsedRequests | None = None
-    _scanned: Scanned  # While gathering: the head, and the body so far.
-    _gathered = b""
+    _gathered = b""  # The body so far, of a scanned request.
     _unsent = 0
     _stalled = 0.0
 
@@ -46,6 +45,7 @@ class Connection(asyncio.Protocol):
         self.lane = lane
         self.state: State = IDLE
         self.pending: Pending | None = None
+        self.scanned: Scanned | None = None  # The latest head. A client that repeats it is spared the scan.
         self.ending = b""  # The Connection header of the reply in hand.
         self.is_http_11 = True  # So the reply in hand may be chunked.
         self.client: str | None = None  # Its address, if that is logged.
@@ -67,15 +67,16 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         state = self.state
         if state is IDLE:
-            scanned = self.lane.scan(data, self.client)
-            if scanned is None:
-                return self._hand_over().feed(data)
+            scanned = self.scanned
+            if scanned is None or not data.startswith(scanned.head):
+                scanned = self.scanned = self.lane.scan(data, self.client)
+                if scanned is None:
+                    return self._hand_over().feed(data)
             body = data[len(scanned.head) :]
         elif state is GATHERING:
-            scanned, body = self._scanned, self._gathered + data
+            scanned, body = self.scanned, self._gathered + data
+            assert scanned is not None
             self._gathered = b""
-            if scanned.request.plan.generation != self.lane.service.generation:
-                return self._hand_over().feed(body)
         elif state in NOT_LISTENING:
             return None
         else:
@@ -101,7 +102,7 @@ class Connection(asyncio.Protocol):
         else:
             fits = len(data) < scanned.length <= SMALL_BODY_BYTES
         self.state = HEAD_SCANNED[self.state]
-        self._scanned, self._gathered = scanned, data
+        self._gathered = data
         if not fits:
             self._hand_over()
         return None
@@ -113,8 +114,9 @@ class Connection(asyncio.Protocol):
             parsed = self.parsed = ParsedRequests(self)
         self.state = HANDED_OVER.get(before, before)
         if before is GATHERING:
+            assert self.scanned is not None
             gathered, self._gathered = self._gathered, b""
-            parsed.feed(self._scanned.head + gathered)
+            parsed.feed(self.scanned.head + gathered)
         return parsed
 
     def send(self, reply: Reply, headers: bytes) -> None:
@@ -175,6 +177,12 @@ class Connection(asyncio.Protocol):
             self._close()
         elif self.parsed is not None:
             self.parsed.advance()
+
+    def forget_plan(self) -> None:
+        """Models or keys have changed, so the scanned head must be read again."""
+        if self.state is GATHERING:
+            self._hand_over()
+        self.scanned = None
 
     def retire(self) -> None:
         """Close after the next answer."""

@@ -30,6 +30,7 @@ class Lane:
         self.keep_alive = service.options.keep_alive_ms / 1000
         self.logs_clients = service.options.access_log
         self.scan = Scanner(service).scan
+        service.on_stale_plans.append(self._forget_plans)
         self._stamp()
 
     def status_lines(self, status: int) -> bytes:
@@ -43,6 +44,10 @@ class Lane:
             self._stamp()
             for connection in list(self.connections):
                 connection.tick(interval)
+
+    def _forget_plans(self) -> None:
+        for connection in list(self.connections):
+            connection.forget_plan()
 
     def _stamp(self) -> None:
         self._date = formatdate(usegmt=True).encode()

@@ -7,6 +7,7 @@ to the full parser, which reads everything that both can take in the same way. A
 from __future__ import annotations
 
 import re
+import string
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -37,7 +38,8 @@ _MOST_REMEMBERED = 4096
 _MOST_KEYS = 100_000
 _LONGEST_REMEMBERED = 2048
 
-_TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]++"
+_NAME_LETTERS = "!#$%&'*+-.^_`|~" + string.digits + string.ascii_letters
+_NAME_LETTER = f"[{re.escape(_NAME_LETTERS)}]"
 _VALUE = r"[\t -~\x80-\xff]*+"
 _REQUEST_LINE = r'POST (/[!"$->@-~]*+)\??+([!"$-~]*+) HTTP/1\.([01])'
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,5})\r\n")
@@ -120,7 +122,8 @@ class Scanner:
         if match is None:
             return None
         groups = match.groups()
-        route = self._routes.get(self._steady(groups)) or self._learn_route(self._steady(groups))
+        steady = self._steady(groups)
+        route = self._routes.get(steady) or self._learn_route(steady)
         if route is None:
             return None
         query, declared, request_id, timeout, priority = self._per_request(groups)
@@ -228,17 +231,22 @@ def _head_pattern(forms: Mapping[str, str]) -> tuple[re.Pattern[bytes], dict[str
         return rf"(?({number}){swallow}|[ \t]*+({forms[name]}))"
 
     def choices(names: list[str], depth: int) -> str:
-        """A trie, so that any other name is ruled out within a letter or two."""
+        """A trie. Where it forks widely, the first branch is the way out for all other names."""
         by_letter = defaultdict(list)
         for name in names:
             by_letter[name[depth : depth + 1]].append(name)
-        branches = [
-            any_case(letter) + choices(alike, depth + 1) if letter else ":" + value_of(alike[0])
-            for letter, alike in by_letter.items()
-        ]
-        return f"(?:{'|'.join(branches)})"
+        branches = []
+        if len(by_letter) > 2:
+            others = "".join(letter for letter in _NAME_LETTERS if letter.lower() not in by_letter)
+            branches.append(f"[{re.escape(others)}]{_NAME_LETTER}*+:{_VALUE}")
+        for letter, alike in sorted(by_letter.items(), key=lambda item: -len(item[1])):
+            if letter:
+                branches.append(any_case(letter) + choices(alike, depth + 1))
+            else:
+                branches.append(":" + value_of(alike[0]))
+        return f"(?:{'|'.join(branches)})" if depth else "|".join(branches)
 
-    line = rf"\r\n(?:{choices([*forms, *_FOR_THE_FULL_PARSER], 0)}|{_TOKEN}:{_VALUE})"
+    line = rf"\r\n(?:{choices([*forms, *_FOR_THE_FULL_PARSER], 0)}|{_NAME_LETTER}++:{_VALUE})"
     lines = f"(?:{line}){{0,{MAX_HEADERS}}}"
     # The two mean the same. The quicker loses its place in Pythons before 3.11.5, such as Debian 12's.
     lines = f"{lines}+" if sys.version_info >= (3, 11, 5) else f"(?>{lines})"

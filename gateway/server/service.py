@@ -97,9 +97,9 @@ class Service:
             watcher(head, model, status, arrival)
 
     def forget_plans(self) -> None:
+        self.generation += 1
         for forget in self.on_stale_plans:
             forget()
-        self.generation += 1
 
     async def start(self) -> None:
         try:
