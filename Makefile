@@ -17,11 +17,11 @@ test-heavy: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	.ci/typecheck
+	.ci/check-source
 
 # Compiles the gRPC schema. The result is committed, so that serving needs no compiler.
 schema: .venv/dev
-	cd gateway/protocols/grpc && $(CURDIR)/$(BIN)/python -P -m grpc_tools.protoc -I. -oschema.binpb *.proto
+	cd gateway/wire/grpc && $(CURDIR)/$(BIN)/python -P -m grpc_tools.protoc -I. -oschema.binpb *.proto
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -56,6 +56,7 @@ class Batcher:
         self._start_at_rows = inf
         self._stepping = self._step_is_due = False
         self._closed: Failure | None = None
+        self._outage: Failure | None = None
         self._drained: list[asyncio.Future[None]] = []
 
     def submit(self, ticket: Ticket) -> None:
@@ -151,7 +152,13 @@ class Batcher:
         self._timer, self._timer_at = None, -inf
         self._release_drains()
 
-    def fail_waiting(self, failure: Failure) -> None:
+    def set_outage(self, failure: Failure | None) -> None:
+        """While no worker can be had, this is the answer to all that waits or comes. None ends that."""
+        self._outage = failure
+        if self._closed is None:
+            self._max_queue = self.limits.max_queue if failure is None else 0
+        if failure is None:
+            return
         running = self._running()
         for ticket in self._ledger.tickets():
             if ticket not in running:
@@ -184,7 +191,7 @@ class Batcher:
         if self._idle and self._step_is_due and self._admission.no_room(ticket.nbytes):
             self._step()  # A free worker makes room.
         now = self._clock()
-        failure = self._closed or self._admission.judge(now, ticket)
+        failure = self._closed or self._outage or self._admission.judge(now, ticket)
         if failure is not None:
             self.overloaded = True
         elif ticket.sequence is None:

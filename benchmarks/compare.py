@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from carpool.bench.generator import allow_connections
+from carpool.tools.bench.generator import allow_connections
 
 from .suite import cache, report
 from .suite.measure import MOST_CONNECTIONS, Contender, NotServing, started

@@ -25,10 +25,10 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from carpool.bench.channel import Flight
-from carpool.bench.generator import ask, generate
-from carpool.bench.http import HttpChannel, Request
-from carpool.bench.results import Load, Run
+from carpool.tools.bench.channel import Flight
+from carpool.tools.bench.generator import ask, generate
+from carpool.tools.bench.http import HttpChannel, Request
+from carpool.tools.bench.results import Load, Run
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOLERANCE = 1e-4

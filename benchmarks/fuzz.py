@@ -26,12 +26,12 @@ with atheris.instrument_imports(include=["carpool"], enable_loader_override=Fals
     import carpool.handlers.media.kind
     import carpool.handlers.tables.kind
     from carpool.config.settings import load_settings
-    from carpool.models.registry import Registry
     from carpool.protocols.routes import ROUTES
-    from carpool.server.app import build_app
-    from carpool.server.connection import Connection
-    from carpool.server.lane import Lane
+    from carpool.server.asgi.app import build_app
+    from carpool.server.http.connection import Connection
+    from carpool.server.http.lane import Lane
     from carpool.server.service import Service
+    from carpool.serving.registry import Registry
 
 
 def models():

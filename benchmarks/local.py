@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 import uvloop
 
-from carpool.bench.generator import generate
-from carpool.bench.http import HttpChannel, Request
-from carpool.bench.results import Load, Run
+from carpool.tools.bench.generator import generate
+from carpool.tools.bench.http import HttpChannel, Request
+from carpool.tools.bench.results import Load, Run
 
 
 @contextmanager

@@ -3,8 +3,12 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from carpool.handlers.errors import BadInput
@@ -12,18 +16,16 @@ if TYPE_CHECKING:
     from carpool.handlers.schema import Tensor
     from carpool.handlers.tables.schema import Columns
 
+    from .batched.decorator import batched
     from .client.asynchronous import AsyncClient
     from .client.errors import ClientError
     from .client.synchronous import Client
-    from .models.context import Context
-    from .models.declaration import model
-    from .models.generating import DONE
-    from .server.app import create_app
+    from .model.context import Context
+    from .model.declaration import model
+    from .model.streaming import DONE
+    from .server.asgi.app import create_app
     from .server.aws_lambda import lambda_handler
     from .server.run import serve
-    from .sidecar.batched import batched
-
-__version__ = "0.1.0"
 
 __all__ = [
     "DONE",
@@ -46,21 +48,21 @@ __all__ = [
 
 # Imported on first use: a worker should not pay for the server, nor a text model for pandas.
 _HOMES = {
-    "DONE": "models.generating",
+    "DONE": "model.streaming",
     "AsyncClient": "client.asynchronous",
     "ClientError": "client.errors",
     "Client": "client.synchronous",
-    "batched": "sidecar.batched",
+    "batched": "batched.decorator",
     "lambda_handler": "server.aws_lambda",
     "Audio": "handlers.media.schema",
     "BadInput": "handlers.errors",
     "Columns": "handlers.tables.schema",
-    "Context": "models.context",
+    "Context": "model.context",
     "Pixels": "handlers.media.schema",
     "SampleRate": "handlers.media.schema",
     "Tensor": "handlers.schema",
-    "create_app": "server.app",
-    "model": "models.declaration",
+    "create_app": "server.asgi.app",
+    "model": "model.declaration",
     "serve": "server.run",
 }
 
@@ -71,6 +73,14 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'carpool' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"carpool.{_HOMES[name]}"), name)
         return value
+
+    class _Package(ModuleType):
+        def __setattr__(self, name: str, value: Any) -> None:
+            # Importing the folders `model` and `batched` must not hide the decorators of those names.
+            if name not in _HOMES or not isinstance(value, ModuleType):
+                super().__setattr__(name, value)
+
+    sys.modules[__name__].__class__ = _Package
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from carpool.handlers.errors import BadInput
 from carpool.handlers.schema import Tensor
 
-from .models.declaration import model
+from .model.declaration import model
 
 Rows = Annotated[NDArray[np.float64], Tensor("float64", (4,))]
 

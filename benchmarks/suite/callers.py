@@ -8,10 +8,10 @@ from typing import Any
 
 import uvloop
 
-from carpool.bench.endpoint import Endpoint
-from carpool.bench.generator import ask
-from carpool.bench.grpc_channel import GrpcChannel
-from carpool.bench.http import HttpChannel
+from carpool.tools.bench.endpoint import Endpoint
+from carpool.tools.bench.generator import ask
+from carpool.tools.bench.grpc_channel import GrpcChannel
+from carpool.tools.bench.http import HttpChannel
 
 from . import h2load, traffic, wire, wrk
 from .workloads import Workload

@@ -18,9 +18,9 @@ import numpy as np
 import uvloop
 from google.protobuf.message import DecodeError
 
-from carpool.bench.channel import Channel, Flight
-from carpool.bench.generator import allow_connections, ask, generate
-from carpool.bench.results import Load, Run
+from carpool.tools.bench.channel import Channel, Flight
+from carpool.tools.bench.generator import allow_connections, ask, generate
+from carpool.tools.bench.results import Load, Run
 
 from . import cache, wire
 from .callers import GrpcCaller, HttpCaller

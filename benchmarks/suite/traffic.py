@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
 
-from carpool.bench.http import Request
+from carpool.tools.bench.http import Request
 
 PREPARED = 20_000
 HOST = "models.example.com"

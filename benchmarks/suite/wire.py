@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from carpool.bench.http import Request
+from carpool.tools.bench.http import Request
 
 JSON = {"content-type": "application/json"}
 GZIP_MAGIC = b"\x1f\x8b"

@@ -94,15 +94,15 @@ def bench(
     """Load-test a model: how much can it take, and does batching help?"""
     import uvloop
 
-    from ..bench import results
-    from ..bench.endpoint import parse_headers
-    from ..bench.inputs import read_inputs
-    from ..bench.loads import choose_loads
-    from ..bench.page import render
-    from ..bench.results import BenchError
-    from ..bench.terminal import Progress, print_summary
-    from ..bench.trial import INTERRUPTED, Plan, Trial
-    from ..bench.verdict import Thresholds, missed_thresholds
+    from ..tools.bench import results
+    from ..tools.bench.endpoint import parse_headers
+    from ..tools.bench.inputs import read_inputs
+    from ..tools.bench.loads import choose_loads
+    from ..tools.bench.page import render
+    from ..tools.bench.results import BenchError
+    from ..tools.bench.terminal import Progress, print_summary
+    from ..tools.bench.trial import INTERRUPTED, Plan, Trial
+    from ..tools.bench.verdict import Thresholds, missed_thresholds
 
     limits = Thresholds(max_p99_ms, min_throughput, max_error_percent)
     try:

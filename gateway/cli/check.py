@@ -28,9 +28,9 @@ def check(
     """Say whether a model is safe to batch, by running samples alone and in company."""
     import uvloop
 
-    from ..offline.checking import Check
-    from ..offline.session import one_line, open_session, private_stdout
-    from ..offline.sources import find_sources
+    from ..tools.checking import Check
+    from ..tools.session import one_line, open_session, private_stdout
+    from ..tools.sources import find_sources
 
     sources = find_sources(all_inputs(inputs, more))
     options |= EXACT_CALLS | ({"max_batch_size": batch_size} if batch_size else {})

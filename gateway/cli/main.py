@@ -7,8 +7,8 @@ import typer
 
 from carpool.handlers.errors import MissingExtra
 
-from .. import __version__
 from ..errors import StartupError
+from ..version import __version__
 from .bench import bench
 from .check import check
 from .run import run

@@ -68,9 +68,9 @@ def run(
     """Run a model on files or JSON, in batches, with no server."""
     import uvloop
 
-    from ..offline.running import Run
-    from ..offline.session import open_session, private_stdout
-    from ..offline.sources import find_sources
+    from ..tools.running import Run
+    from ..tools.session import open_session, private_stdout
+    from ..tools.sources import find_sources
 
     sources = find_sources(all_inputs(inputs, more))
     options |= {"max_batch_size": batch_size} if batch_size else {}

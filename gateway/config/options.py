@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from ..errors import StartupError
 
 Orient = Literal["records", "split", "columns", "index", "values"]
+Permission = Literal["control", "shared_memory", "model_upload"]  # Each has an `allow_` option.
 Count = Annotated[int, Meta(ge=1)]
 Duration = Annotated[float, Meta(gt=0, le=1e12)]
 Pause = Annotated[float, Meta(ge=0, le=1e12)]

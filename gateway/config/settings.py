@@ -15,6 +15,7 @@ from ..errors import StartupError
 from .file import read_config
 from .options import ModelOptions, ServerOptions, check_options, option_types, unknown
 from .targets import Target, locate, parse_target
+from .tasks import check_task
 
 PREFIX = "CARPOOL_"
 
@@ -38,8 +39,6 @@ class Settings(Struct, kw_only=True):
         if target.version is not None:
             merged["version"] = target.version
         if merged.get("task") is not None:
-            from ..protocols.huggingface.tasks import check_task  # Its package imports this module.
-
             check_task(merged["task"], name or str(target))
         return ModelOptions(**merged)
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..errors import StartupError
+from .declared import declared_in
 
 RESERVED_NAMES = frozenset(
     {"v1", "v2", "models", "invocations", "ping", "health", "healthz", "readyz", "version"}
@@ -103,8 +104,6 @@ def upstream_target(urls: Sequence[Any], name: str | None = None) -> Target:
 
 def locate(model: Any) -> Target:
     """The target from which a worker can import this object, if there is one."""
-    from ..models.declaration import declared_in  # Its package imports this one.
-
     module = sys.modules.get(declared_in(model) or getattr(model, "__module__", ""))
     names = [name for name, value in getattr(module, "__dict__", {}).items() if value is model]
     attribute = getattr(model, "__name__", "")

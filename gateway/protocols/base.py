@@ -5,35 +5,24 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from msgspec import Struct
 
 from carpool.batching.ticket import Failure, Timing
 from carpool.handlers.errors import BadInput
 
-from ..models.job import Headers, Inference, Terms
-from ..models.served import ServedModel
+from ..serving.job import Inference, Terms
+from ..serving.served import ServedModel
+from ..wire.http import Headers, Reply, error_reply
 
 if TYPE_CHECKING:
-    from ..models.registry import Registry
+    from ..serving.registry import Registry
 
-JSON = "application/json"
 MAX_REQUEST_ID_CHARS = 256
 
 _PRINTABLE = re.compile(r"[\x20-\x7e]*")
-
-
-class Head(Struct):
-    """A request's line and headers."""
-
-    method: str
-    path: str  # With its escapes decoded.
-    query: str
-    headers: Headers
-    client: str | None = None  # Its address, if that is known.
 
 
 class Ended(Struct, gc=False):
@@ -50,13 +39,6 @@ class Ended(Struct, gc=False):
     rows: int | None = None
     timing: Timing | None = None  # Of the call that answered it.
     trace_id: str | None = None
-
-
-class Reply(Struct, gc=False):
-    body: bytes
-    content_type: str = JSON
-    headers: Sequence[tuple[str, str]] = ()
-    status: int = 200
 
 
 class Protocol(ABC):
@@ -109,11 +91,6 @@ class Route:
         self.path = path
         self.protocol = protocol
         self.pattern = re.compile(re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[^/]+)", re.escape(path)))
-
-
-def error_reply(status: int, message: str) -> Reply:
-    text = message.encode(errors="backslashreplace").decode()
-    return Reply(msgspec.json.encode({"error": text}), status=status)
 
 
 def read_terms(headers: Headers, query: str = "", path: str = "", client: str | None = None) -> Terms:

@@ -8,7 +8,7 @@ from carpool.handlers.contract import Decoded
 from carpool.handlers.errors import BadInput
 from carpool.handlers.item_types import ItemType
 
-from ..models.served import ServedModel
+from ..serving.served import ServedModel
 
 
 def from_table(model: ServedModel, names: list[Any] | None, rows: list[list[Any]]) -> Decoded:

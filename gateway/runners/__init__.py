@@ -1,1 +1,1 @@
-"""Internal: the places where a model runs, each a worker to the batcher."""
+"""Internal: the front's handle on workers, wherever they run."""

@@ -6,17 +6,16 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from carpool.batching.batcher import Batcher
 from carpool.batching.ticket import Cause, Failure
 
+from ..config.options import ModelOptions
 from ..errors import StartupError
 from ..logs import log
 from .replica import Replica
 from .scaling import Reading, Scaler
-
-if TYPE_CHECKING:
-    from ..models.served import ServedModel
 
 _READING_SECONDS = 0.1
 _FIRST_PAUSE = 0.1
@@ -35,17 +34,26 @@ class Workers(Protocol):
     async def stop(self) -> None: ...
 
 
+class PoolMeter(Protocol):
+    restarts: int
+    last_call: float | None
+
+
 class Pool:
     def __init__(
         self,
-        model: ServedModel,
+        name: str,
+        options: ModelOptions,
+        batcher: Batcher,
+        meter: PoolMeter,
         launch: Callable[[int], Awaitable[Replica]],
-        on_stopped: Callable[[ServedModel], Awaitable[None]],
+        on_stopped: Callable[[Pool], Awaitable[None]],
     ) -> None:
         """`launch` returns a loaded replica for a slot, or raises StartupError."""
-        self._model = model
-        self._label = model.name
-        self._batcher = model.batcher
+        self._label = name
+        self._options = options
+        self._batcher = batcher
+        self._meter = meter
         self._launch = launch
         self._on_stopped = on_stopped
         self._tasks: set[asyncio.Task[None]] = set()
@@ -63,7 +71,7 @@ class Pool:
         self._keepers[slot] = self._spawn(self._keep(slot, replica))
 
     def start_scaling(self) -> None:
-        options = self._model.options
+        options = self._options
         if options.max_workers is not None and options.max_workers > options.workers:
             scaler = Scaler(options.workers, options.max_workers, self._batcher.limits.target_latency)
             self._spawn(self._scale(scaler))
@@ -74,7 +82,7 @@ class Pool:
                 task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(replica.stop() for replica in self.live | self._leaving))
-        await self._on_stopped(self._model)
+        await self._on_stopped(self)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -92,7 +100,7 @@ class Pool:
                 busy=sum(map(self._batcher.is_busy, self.live)),
                 queued=snapshot.queued,
                 queue_delay=snapshot.queue_delay,
-                last_call=self._model.meter.last_call,
+                last_call=self._meter.last_call,
             )
             wanted = scaler.wanted(time.monotonic(), reading)
             if wanted < size:
@@ -106,7 +114,7 @@ class Pool:
     def _shrink(self) -> None:
         """Give up one added slot: an empty one if there is any, and never one that holds a sequence."""
         pinned = self._batcher.sequence_holders()
-        added = [slot for slot in self._keepers if slot >= self._model.options.workers]
+        added = [slot for slot in self._keepers if slot >= self._options.workers]
         free = [slot for slot in added if self._latest.get(slot) not in pinned]
         if not free:
             return
@@ -131,7 +139,7 @@ class Pool:
         replica.label = self._label
         replica.on_lost = self._discharge
         self.live.add(replica)
-        self._model.down = None
+        self._batcher.set_outage(None)
         self._batcher.add_worker(replica, restart_seconds=load_seconds)
 
     def _discharge(self, replica: Replica) -> None:
@@ -147,7 +155,7 @@ class Pool:
             settled = time.monotonic() - born > _SETTLED_SECONDS
             setbacks = 0 if replica.answered or settled else setbacks + 1
             log.warning("%s: worker %d %s; starting another", self._label, slot, how)
-            self._model.meter.restarts += 1
+            self._meter.restarts += 1
             await asyncio.sleep(_pause(setbacks - _FREE_DEATHS_IN_CALLS * replica.died_in_call))
             replica = await self._replace(slot)
 
@@ -165,8 +173,7 @@ class Pool:
                 )
                 if not self.live and failures > 2:
                     message = f"model {self._label!r} has no working worker; it is being restarted"
-                    self._model.down = Failure(Cause.REFUSED, message, retry_after=pause)
-                    self._batcher.fail_waiting(self._model.down)
+                    self._batcher.set_outage(Failure(Cause.REFUSED, message, retry_after=pause))
                 await asyncio.sleep(pause)
             else:
                 self._enlist(slot, replica, time.monotonic() - began)

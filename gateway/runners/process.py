@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from .socket_replica import SocketReplica
 
-_COMMAND = ["-P", "-u", "-c", "from carpool.runners.worker_main import main; main()"]
+_COMMAND = ["-P", "-u", "-c", "from carpool.worker.main import main; main()"]
 _SOCKET_BUFFER = 4 << 20
 _EXIT_SECONDS = 2.0
 

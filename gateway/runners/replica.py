@@ -13,9 +13,9 @@ from carpool.batching.worker import Call, Fault, Trouble
 
 from ..errors import StartupError
 from ..logs import Throttle
-from ..models.execution import Answers, Chunk
-from ..models.generating import Progress
-from .host import Abandon, Broken
+from ..model.streaming import Progress
+from ..worker.execution import Answers, Chunk
+from ..worker.host import Abandon, Broken
 
 _throttle = Throttle(10)
 

@@ -6,7 +6,7 @@ import asyncio
 from typing import Any, cast
 
 from ..logs import log
-from . import framing
+from ..worker import framing
 from .replica import Replica
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from .host import Abandon, Host
+from ..worker.host import Abandon, Host
 from .replica import Replica
 
 

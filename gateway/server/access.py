@@ -6,15 +6,12 @@ import hashlib
 from collections.abc import Container, Iterable
 from pathlib import Path
 from time import monotonic
-from typing import Literal
 from urllib.parse import urlsplit
 
 from ..config.file import read_text
-from ..config.options import ServerOptions
+from ..config.options import Permission, ServerOptions
 from ..errors import HttpError, StartupError
-from ..models.job import Headers
-
-Permission = Literal["control", "shared_memory", "model_upload"]
+from ..wire.http import Headers
 
 SIDECAR_KEY_HEADER = "x-carpool-key"
 

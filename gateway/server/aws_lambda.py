@@ -15,9 +15,9 @@ from ..config.settings import Settings, load_settings
 from ..config.targets import Target
 from ..errors import StartupError
 from ..logs import configure_logging
-from ..models import loading
-from ..models.served import ServedModel
-from .app import SOCKET_OPTIONS, SelfStartingApp
+from ..serving.served import ServedModel
+from ..worker import loading
+from .asgi.app import SOCKET_OPTIONS, SelfStartingApp
 
 Handler = Callable[[Mapping[str, Any], Any], dict[str, Any]]
 

@@ -6,8 +6,8 @@ import base64
 import mimetypes
 import shlex
 
-from ..models.samples import sample_query, sample_request
-from ..models.served import ServedModel
+from ..serving.samples import sample_query, sample_request
+from ..serving.served import ServedModel
 from .service import Service
 
 _LONGEST_BODY = 4000

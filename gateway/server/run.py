@@ -18,9 +18,9 @@ from ..config.options import ServerOptions
 from ..config.settings import load_settings
 from ..errors import StartupError
 from ..logs import configure_logging, json_entry, log
-from ..models import loading
-from ..models.registry import Registry
 from ..protocols.routes import ROUTES
+from ..serving.registry import Registry
+from ..worker import loading
 from .banner import banner
 from .service import Service
 from .tuning import settle_in
@@ -67,14 +67,14 @@ async def _live(
     asked, insisted = _hear_signals(service)
     starting = asyncio.create_task(service.start())
     await asyncio.sleep(_SPAWN_SECONDS)  # Workers import their models while we import the web framework.
-    from .http_server import HttpServer
+    from .http.server import HttpServer
 
     server = grpc = None
     try:
         server = HttpServer(service, build_app(service), listener)
         await server.start()
         if service.options.grpc_port is not None:
-            from ..protocols.grpc.server import GrpcServer
+            from .grpc.server import GrpcServer
 
             grpc = GrpcServer(service)
             await grpc.start()
@@ -108,7 +108,7 @@ def _greet(options: ServerOptions, text: str, url: str, grpc: str | None) -> Non
 
 
 def _build_app(service: Service) -> ASGIApp:
-    from .app import build_app
+    from .asgi.app import build_app
 
     return build_app(service)
 

@@ -10,14 +10,15 @@ from typing import Any
 
 from ..errors import StartupError
 from ..logs import log
-from ..models.meter import Meter
-from ..models.registry import Registry
-from ..models.served import ServedModel
-from ..models.watching import watch
-from ..protocols.base import Head, Protocol, Route
+from ..protocols.base import Protocol, Route
+from ..serving.meter import Meter
+from ..serving.registry import Registry
+from ..serving.served import ServedModel
+from ..serving.watching import watch
+from ..wire.http import Head
 from .access import Access
-from .observing import Observer
-from .plan import Plan, PlanHeaders, PlannedRequest
+from .http.plan import Plan, PlanHeaders, PlannedRequest
+from .telemetry.observing import Observer
 
 MOST_PLANS = 1024
 LONGEST_PLAN_KEY = 2048

@@ -1,1 +1,1 @@
-"""Internal: batching for a server or a program that already exists."""
+"""Internal: a proxy that merges requests to a server that already runs."""

@@ -7,12 +7,12 @@ import re
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import HttpError
-from ..server import docs_routes, ui_routes
 from ..server.access import SIDECAR_KEY_HEADER
-from ..server.app import bare_app
-from ..server.asgi_inference import error_response
-from ..server.guard import guarded
-from ..server.operations import operations_router
+from ..server.asgi.app import bare_app
+from ..server.asgi.guard import guarded
+from ..server.asgi.inference import error_response
+from ..server.asgi.operations import operations_router
+from ..server.pages import docs_routes, ui_routes
 from .passing import PassThrough
 from .routes import OWN_PREFIX, is_own
 from .service import Sidecar

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from . import rows
-from .link import Fields, Response
-from .rows import Mismatch, Tree, is_list, is_object, open_list, open_object, outline, value_of
+from ..runners.upstream.link import Fields, Response
+from ..wire import rows
+from ..wire.rows import Mismatch, Tree, is_list, is_object, open_list, open_object, outline, value_of
 from .sharing import Extras, result_rows, share_out
 
 

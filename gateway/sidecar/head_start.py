@@ -9,10 +9,10 @@ from __future__ import annotations
 from math import inf
 
 from ..config.options import ModelOptions
-from .link import Request
+from ..runners.upstream.link import Request
+from ..runners.upstream.replica import Sent
+from ..runners.upstream.upstream import Upstream
 from .merging import Envelope
-from .replica import Sent
-from .upstream import Upstream
 
 CALM_SECONDS = 0.1  # Since requests last overlapped. In a crowd, a call of one row would be wasted.
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ..models.job import Headers
+from ..runners.upstream.link import Fields
 from ..server.access import SIDECAR_KEY_HEADER
-from ..server.jobs import header_lines
-from ..server.scanner import RawHeaders, any_case
-from .link import Fields
-from .open_inference import HEADER_LENGTH
+from ..server.http.scanner import RawHeaders, any_case
+from ..wire.http import Headers, header_lines
+from ..wire.v2.tensors import JSON_LENGTH
 
 _MOST_REMEMBERED = 1024
 _LONGEST_REMEMBERED = 4096
@@ -29,14 +28,14 @@ _PER_REQUEST = frozenset(
     {"x-request-id", "request-id", "x-correlation-id", "x-client-request-id", "x-ms-client-request-id"}
     | {"traceparent", "tracestate", "b3", "x-amzn-trace-id", "x-cloud-trace-context", "sentry-trace"}
     | {"uber-trace-id", "user-agent", "date", "x-request-start", "x-timeout-ms", "x-priority"}
-    | {"x-envoy-attempt-count", "x-envoy-expected-rq-timeout-ms", HEADER_LENGTH}
+    | {"x-envoy-attempt-count", "x-envoy-expected-rq-timeout-ms", JSON_LENGTH}
 )
 _PER_REQUEST_FAMILIES = ("x-b3-", "x-datadog-", "x-stainless-")
 
 # In a reply to a merged call, they describe that call or its body, or would give callers one session.
 OF_THE_WHOLE_REPLY = frozenset(
     {"etag", "digest", "content-digest", "repr-digest", "content-md5", "content-encoding", "set-cookie"}
-    | {"x-request-id", "ce-id", "ce-requestid", HEADER_LENGTH}
+    | {"x-request-id", "ce-id", "ce-requestid", JSON_LENGTH}
 )
 
 

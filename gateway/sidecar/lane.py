@@ -17,32 +17,33 @@ from carpool.handlers.contract import Decoded
 from carpool.handlers.forms import ReplyForm
 
 from ..errors import HttpError
-from ..models.job import CALLER_LEFT, Inference, Terms, submit
-from ..models.registry import Registry
-from ..protocols.base import Head, Protocol, Reply
-from ..server.jobs import Caller, HttpJob
-from ..server.plan import Plan, PlannedRequest, explain
-from . import rows
-from .address import URL_SAFE
+from ..protocols.base import Protocol
+from ..runners.upstream.address import URL_SAFE
+from ..runners.upstream.link import Request, Response
+from ..runners.upstream.replica import Sent
+from ..server.http.jobs import Caller, HttpJob
+from ..server.http.plan import Plan, PlannedRequest, explain
+from ..serving.job import CALLER_LEFT, Inference, Terms, submit
+from ..serving.registry import Registry
+from ..wire import rows
+from ..wire.http import Head, Reply
+from ..wire.rows import Mismatch
+from ..wire.v2.tensors import JSON_LENGTH
 from .dialects import Unmergeable
 from .headers import NOT_RETURNED, end_to_end
-from .link import Request, Response
 from .merging import Envelope, Part, Share
-from .open_inference import HEADER_LENGTH
 from .passing import relay, reply_of
 from .queues import Queues
-from .replica import Sent
-from .rows import Mismatch
 
 if TYPE_CHECKING:
-    from ..server.connection import Connection
+    from ..server.http.connection import Connection
     from .service import Sidecar
 
 _AS_IT_COMES = ReplyForm()
 
 
 class Merging(Protocol):
-    reads = ("content-type", "content-encoding", "accept", "bentoml-is-batch-request", HEADER_LENGTH)
+    reads = ("content-type", "content-encoding", "accept", "bentoml-is-batch-request", JSON_LENGTH)
 
     def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.queues = queues = cast(Queues, registry)
@@ -68,7 +69,7 @@ class Merging(Protocol):
             raise Unmergeable from None
         label = (reading.model or destination.name, destination.version)
         part = Part(
-            envelope, self.queues.habits_of((self._path, hash(label))), reading.tree, body, reading.id
+            envelope, self.queues.route_state((self._path, hash(label))), reading.tree, body, reading.id
         )
         key = (envelope.target, envelope.shared_lines, reading.key)
         decoded = Decoded(part, reading.rows, key, False, reading.length)

@@ -10,29 +10,27 @@ from carpool.batching.ticket import Cause, Failure
 from carpool.handlers.compression import inflate
 from carpool.handlers.contract import InputLimits
 
-from ..models.execution import Payload
-from ..models.job import Headers
-from ..protocols.base import JSON, error_reply
-from ..server.jobs import header_lines
-from . import rows
+from ..runners.upstream.link import Fields, Request, Response
+from ..runners.upstream.replica import Sent
+from ..runners.upstream.slots import BatchCodec
+from ..runners.upstream.upstream_state import RowMatch
+from ..wire import rows
+from ..wire.http import JSON, Headers, error_reply, header_lines
+from ..wire.rows import Mismatch, Tree
+from ..worker.execution import Payload
 from .dialects import Dialect
 from .headers import NOT_RETURNED, OF_THE_WHOLE_REPLY, end_to_end, forwarded
-from .lessons import Trust
-from .link import Fields, Request, Response
-from .replica import Sent
-from .rows import Mismatch, Tree
 from .sharing import Extras
-from .slots import Courier
 
 _BULKY_BYTES = 4 << 20
 _NOT_SHARED = NOT_RETURNED | OF_THE_WHOLE_REPLY
 
 
-class Habits:
+class RouteState:
     """What one route's replies have shown."""
 
     def __init__(self) -> None:
-        self.trust, self.extras = Trust(), Extras()
+        self.row_match, self.extras = RowMatch(), Extras()
 
 
 class Envelope(Struct, frozen=True, gc=False):
@@ -53,7 +51,7 @@ class Part(Struct, gc=False):
     """A request's rows, or some of them. It is the data of a payload."""
 
     envelope: Envelope
-    habits: Habits
+    route_state: RouteState
     tree: Tree
     body: bytes | None  # As it came; None for a piece.
     id: Raw | None = None
@@ -66,15 +64,15 @@ class Share(Struct, gc=False):
     rows: int  # In the call.
 
 
-class Merger(Courier):
+class Merger(BatchCodec):
     """A request that runs alone goes as it came, and gets the upstream's `Response` as it is."""
 
     def __init__(self, limits: InputLimits) -> None:
         self._limits = limits
 
-    def trust(self, payload: Payload) -> Trust:
+    def row_match(self, payload: Payload) -> RowMatch:
         part: Part = payload[0]
-        return part.habits.trust
+        return part.route_state.row_match
 
     def already_sent(self, payload: Payload) -> Sent | None:
         part: Part = payload[0]
@@ -98,7 +96,7 @@ class Merger(Courier):
         try:
             if coding := response.header("content-encoding"):
                 plain = Response(200, response.fields, inflate(response.body, coding, self._limits))
-            tree = dialect.results(plain, total, first.habits.extras, alone)
+            tree = dialect.results(plain, total, first.route_state.extras, alone)
         except rows.UNREADABLE as error:
             raise Mismatch(f"the reply cannot be read as results: {error!r:.200}") from None
         if alone:

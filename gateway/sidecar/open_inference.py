@@ -14,13 +14,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from . import rows
+from ..runners.upstream.link import Fields, Response
+from ..wire import rows
+from ..wire.rows import Mismatch, Tree, open_list, open_object, value_of
+from ..wire.v2.tensors import JSON_LENGTH
 from .dialects import Dialect, Reading, Unmergeable
-from .link import Fields, Response
-from .rows import Mismatch, Tree, open_list, open_object, value_of
 from .sharing import Extras
-
-HEADER_LENGTH = "inference-header-content-length"
 
 _WIDTHS = {"BOOL": 1, "BF16": 2} | {
     f"{kind}{bits}": bits // 8 for kind in ("INT", "UINT", "FP") for bits in (8, 16, 32, 64)
@@ -40,7 +39,7 @@ class _About(Struct, frozen=True):
 
 class OpenInference(Dialect):
     def read(self, body: bytes, headers: Mapping[str, str]) -> Reading:
-        fields, binary = _open(body, headers.get(HEADER_LENGTH))
+        fields, binary = _open(body, headers.get(JSON_LENGTH))
         request_id = fields.pop("id", None)
         tensors = _tensors(fields.pop("inputs"), binary)
         abouts = tuple([tensor["about"] for tensor in tensors.values()])
@@ -64,7 +63,7 @@ class OpenInference(Dialect):
         )
 
     def results(self, response: Response, count: int, extras: Extras, alone: bool) -> Tree:
-        fields, binary = _open(response.body, response.header(HEADER_LENGTH))
+        fields, binary = _open(response.body, response.header(JSON_LENGTH))
         tensors = _tensors(fields["outputs"], binary)
         if (found := {len(tensor["rows"]) for tensor in tensors.values()}) != {count}:
             raise Mismatch(f"the reply's outputs have {sorted(found)} rows for {count} rows")
@@ -169,4 +168,4 @@ def _write(tree: Tree, name: str) -> tuple[bytes, Fields]:
     header = rows.write({**tree, name: entries})
     if not binary:
         return header, []
-    return b"".join([header, *binary]), [(HEADER_LENGTH, str(len(header)))]
+    return b"".join([header, *binary]), [(JSON_LENGTH, str(len(header)))]

@@ -7,17 +7,16 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from ..errors import HttpError
-from ..protocols.base import Reply
-from ..server.jobs import header_lines
+from ..runners.upstream.link import Fields, Link, Lost, Overlong, Request, Unreachable
+from ..runners.upstream.replica import Replica, Sent
+from ..runners.upstream.upstream import Upstream
+from ..wire.http import Reply, header_lines
 from .headers import NOT_FORWARDED, NOT_RETURNED, end_to_end
-from .link import Fields, Link, Lost, Overlong, Request, Unreachable
-from .replica import Replica, Sent
-from .upstream import Upstream
 
 if TYPE_CHECKING:
     from starlette.types import Message, Receive, Scope, Send
 
-    from ..server.connection import Connection
+    from ..server.http.connection import Connection
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 

@@ -8,16 +8,16 @@ from carpool.handlers.contract import InputSpec
 
 from ..config.options import ModelOptions
 from ..config.settings import Settings
-from ..models.registry import Registry
-from ..models.served import ServedModel
-from ..models.signature import Signature
+from ..model.signature import Signature
+from ..runners.upstream.slots import DEFAULT_WORKERS, Slots
+from ..runners.upstream.upstream import Upstream
+from ..runners.upstream.upstream_state import remember
+from ..serving.registry import Registry
+from ..serving.served import ServedModel
 from .head_start import HeadStart
 from .headers import SharedHeaders
-from .lessons import remember
-from .merging import Habits, Merger
+from .merging import Merger, RouteState
 from .routes import Routes
-from .slots import DEFAULT_WORKERS, Slots
-from .upstream import Upstream
 
 MOST_QUEUES = 64
 LONGEST_NAME = 128
@@ -38,7 +38,7 @@ class Queues(Registry):
         self._options = ModelOptions(**{"workers": DEFAULT_WORKERS, **settings.overrides})
         self.head_start = HeadStart(upstream, self._options)
         self._queues: dict[tuple[str, str], ServedModel] = {}
-        self._habits: dict[Hashable, Habits] = {}
+        self._route_states: dict[Hashable, RouteState] = {}
         self._open = True
 
     def __iter__(self) -> Iterator[ServedModel]:
@@ -59,8 +59,8 @@ class Queues(Registry):
         if label not in self._queues and has_room and max(map(len, label)) <= LONGEST_NAME:
             self._add(label)
 
-    def habits_of(self, route: Hashable) -> Habits:
-        return self._habits.get(route) or remember(self._habits, route, Habits())
+    def route_state(self, route: Hashable) -> RouteState:
+        return self._route_states.get(route) or remember(self._route_states, route, RouteState())
 
     async def stop(self) -> None:
         self._open = False
@@ -69,7 +69,14 @@ class Queues(Registry):
     def _add(self, label: tuple[str, str]) -> ServedModel:
         model = ServedModel(label[0], self._options, _ANY_BODY, self.limits, self.meter_for(*label))
         model.version = label[1]
-        model.workers = Slots(model, self.upstream, Merger(self.limits), self.settings.server.max_body_bytes)
+        model.workers = Slots(
+            model.name,
+            self._options,
+            model.batcher,
+            self.upstream,
+            Merger(self.limits),
+            self.settings.server.max_body_bytes,
+        )
         model.watchers += self.watchers
         self._queues[label] = model
         return model

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from ..errors import StartupError
-from ..models.job import Headers
-from ..protocols.base import Head
+from ..wire.http import Head, Headers
+from ..wire.routes import ROUTE_PATTERNS, ProtocolName
 from .dialects import Dialect, Embeddings, Invocations, ListRoute, Predict
 from .open_inference import OpenInference
 
 OWN_PREFIX = "/_carpool"
 
-_MODEL = r"/models/(?P<name>[^/]+?)(?:/(?:versions|labels)/(?P<version>[^/]+?))?"
-KNOWN: list[tuple[re.Pattern[str], Dialect]] = [
-    (re.compile(f"/v1{_MODEL}:predict$"), Predict()),
-    (re.compile(f"/v2{_MODEL}/infer$"), OpenInference()),
-    (re.compile("/invocations$"), Invocations()),
-    (re.compile("/v1/embeddings$"), Embeddings()),
-]
+_DIALECTS: dict[ProtocolName, Dialect] = {
+    "tfserving": Predict(),
+    "v2": OpenInference(),
+    "mlflow": Invocations(),
+    "openai": Embeddings(),
+}
 _CODINGS = ("identity", "gzip", "deflate")
 _NEVER_JSON = ("multipart/", "image/", "audio/", "video/", "text/csv", "application/vnd.apache.")
 
@@ -51,10 +49,10 @@ class Routes:
             return None
         if path in self.custom:
             return Destination(self.custom[path], path)
-        for pattern, dialect in KNOWN:
+        for protocol, pattern in ROUTE_PATTERNS.items():
             if match := pattern.match(path):
                 found = match.groupdict()
-                return Destination(dialect, found.get("name", path), found.get("version") or "")
+                return Destination(_DIALECTS[protocol], found.get("name", path), found.get("version") or "")
         return None
 
 

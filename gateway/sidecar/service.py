@@ -12,17 +12,18 @@ from msgspec import structs
 from ..config.options import ModelOptions, ServerOptions
 from ..config.settings import PREFIX, load_settings
 from ..errors import StartupError
-from ..protocols.base import Head, Protocol
+from ..protocols.base import Protocol
+from ..runners.upstream.address import parse_address
+from ..runners.upstream.upstream import Upstream
 from ..server.access import Access
 from ..server.run import run
 from ..server.service import Service
-from .address import parse_address
+from ..wire.http import Head
 from .lane import Merging, MergingPlan
 from .options import OPTIONS
 from .queues import OTHERS, Queues
 from .routes import OWN_PREFIX, Routes
 from .supervisor import Supervisor
-from .upstream import Upstream
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp

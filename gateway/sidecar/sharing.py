@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 
 from msgspec import Raw, Struct
 
-from .lessons import remember
-from .rows import Mismatch, Tree, is_list, is_object, open_list, open_object
+from ..runners.upstream.upstream_state import remember
+from ..wire.rows import Mismatch, Tree, is_list, is_object, open_list, open_object
 
 Place = tuple[str, ...]
 

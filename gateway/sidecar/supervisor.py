@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from ..errors import StartupError
 from ..logs import log
-from .upstream import Upstream
+from ..runners.upstream.upstream import Upstream
 
 STOP_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0

@@ -256,10 +256,11 @@ def test_a_fixed_window_yields_to_a_deadline():
     assert request.answer == ["a"]
 
 
-def test_fail_waiting_spares_running_requests_and_close_spares_none():
+def test_an_outage_spares_running_requests_and_close_spares_none():
     rig = Rig()
     held, waiting = rig.hold(), rig.send("a")
-    rig.batcher.fail_waiting(CLOSING)
+    rig.batcher.set_outage(CLOSING)
+    rig.batcher.set_outage(None)
     assert (held.answers, waiting.answer) == ([], CLOSING)
     rig.batcher.close(CLOSING)
     rig.worker.finish()

@@ -5,12 +5,12 @@ import io
 from contextlib import asynccontextmanager
 
 from carpool.config.settings import load_settings
-from carpool.models.registry import Registry
 from carpool.protocols.routes import ROUTES
-from carpool.server.app import build_app
-from carpool.server.connection import Connection
-from carpool.server.lane import Lane
+from carpool.server.asgi.app import build_app
+from carpool.server.http.connection import Connection
+from carpool.server.http.lane import Lane
 from carpool.server.service import Service
+from carpool.serving.registry import Registry
 from tests.serving import PATIENCE
 from tests.wire import read_response
 

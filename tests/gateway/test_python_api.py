@@ -117,3 +117,8 @@ def test_every_export_exists_and_importing_the_package_loads_no_heavy_library():
         "sklearn",
         "grpc",
     }
+
+
+def test_the_decorators_are_not_hidden_by_the_folders_of_their_names():
+    code = "import carpool.model.context, carpool.batched.queue; print(carpool.model.__name__, carpool.batched.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "model batched\n"

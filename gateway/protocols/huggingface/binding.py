@@ -12,9 +12,9 @@ from carpool.handlers.contract import Decoded, InputSpec
 from carpool.handlers.item_types import ItemType
 from carpool.handlers.media.files import from_base64
 
-from ...models.served import ServedModel
+from ...config.tasks import Task
+from ...serving.served import ServedModel
 from ..records import from_table
-from .tasks import Task
 
 _FILE_KINDS = ("image", "audio", "bytes")
 

@@ -18,7 +18,7 @@ from carpool.handlers.errors import BadInput, TooLarge
 from carpool.handlers.media.files import from_base64
 from carpool.handlers.tensors import show
 
-from .tasks import Task
+from ...config.tasks import Task
 from .validation import mismatch, object_problems, refuse, table_problems
 
 _OBJECT_START = re.compile(rb'(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*["}]')

@@ -13,15 +13,16 @@ from carpool.batching.ticket import Timing
 from carpool.handlers import jsonio
 from carpool.handlers.forms import ReplyForm
 
-from ...models.job import Inference, Terms
-from ...models.registry import Registry
-from ...models.remarks import PROMPT_TOKENS, token_count
-from ..base import Protocol, Reply
-from ..openai import bad_field, named_model, openai_error, read_object
+from ...config.tasks import TASKS
+from ...model.response_metadata import PROMPT_TOKENS, token_count
+from ...serving.job import Inference, Terms
+from ...serving.registry import Registry
+from ...wire.http import Reply
+from ..base import Protocol
+from ..openai.protocol import bad_field, named_model, openai_error, read_object
 from .binding import decode_rows
 from .conversations import takes_messages, turns_of
 from .results import text_of
-from .tasks import TASKS
 from .validation import mismatch
 
 _VALUES = ReplyForm("values")

@@ -6,7 +6,7 @@ from typing import Any
 
 from carpool.handlers.errors import BadInput
 
-from ...models.served import ServedModel
+from ...serving.served import ServedModel
 from .binding import declared_types
 
 

@@ -15,20 +15,21 @@ from carpool.handlers.contract import BodyHints, Decoded
 from carpool.handlers.errors import BadInput, TooLarge
 from carpool.handlers.forms import ReplyForm
 
+from ...config.tasks import TASKS, Task
 from ...errors import HttpError
-from ...models.ahead import TokensForm
-from ...models.job import Inference, Terms
-from ...models.registry import Registry
-from ...models.remarks import WarnedForm, take_warnings
-from ...models.served import ServedModel
-from ..base import Protocol, Reply, error_reply
-from ..native import query_parameters
+from ...model.response_metadata import WarnedForm, take_warnings
+from ...model.token_stream import TokensForm
+from ...serving.job import Inference, Terms
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
+from ...wire.http import Reply, error_reply
+from ..base import Protocol
+from ..native.protocol import query_parameters
 from ..vectors import MAX_TEXTS, checked_dimensions
 from .binding import declared_types, decode_rows, decode_table, size_header
 from .bodies import open_body, read_table, read_tensor, row_problems, rows_of
 from .conversations import messages_of, takes_messages
 from .results import Asked, shape, shape_vectors, token_of
-from .tasks import TASKS, Task
 from .validation import Problems, mismatch, parameter_problems, refuse
 
 _TOKENS = TokensForm("values")

@@ -12,9 +12,9 @@ from carpool.handlers.errors import BadInput, BadResult
 from carpool.handlers.media.audio_codecs import container_of
 from carpool.handlers.media.files import from_base64
 
-from ..tfserving_examples import to_classes
+from ...config.tasks import Task
+from ..tfserving.examples import to_classes
 from ..vectors import shortened, unit_length, vectors_of
-from .tasks import Task
 
 _AUDIO_TYPES = {"mp3": "audio/mpeg", "m4a": "audio/mp4"}
 

@@ -10,8 +10,8 @@ from typing import Any
 from carpool.batching.ticket import Cause, Failure
 from carpool.handlers.tensors import show
 
+from ...config.tasks import Task
 from ...errors import Failed
-from .tasks import Task
 
 MAX_PROBLEMS = 20
 

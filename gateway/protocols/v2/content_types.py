@@ -12,8 +12,8 @@ from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import object_array, show
 
-from .messages import Values, text_in
-from .tensors import Array, byte_strings
+from ...wire.v2.messages import Values, text_in
+from ...wire.v2.tensors import Array, byte_strings
 
 REQUEST_TYPES = ("np", "pd", "str")
 TENSOR_TYPES = ("np", "str", "base64", "datetime", "pd_json", "pillow_image")

@@ -11,9 +11,9 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.tensors import show
 
-from ...models.job import Inference, Terms
-from ..base import Reply
-from .messages import text_in
+from ...serving.job import Inference, Terms
+from ...wire.http import Reply
+from ...wire.v2.messages import text_in
 from .rest import Infer
 from .terms import RESERVED, model_parameters, request_terms
 

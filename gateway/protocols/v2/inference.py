@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from carpool.handlers.forms import ReplyForm
 
-from ...models.job import Inference, Terms
-from ...models.served import ServedModel
+from ...serving.job import Inference, Terms
+from ...serving.served import ServedModel
+from ...wire.v2.messages import Request, flag_in
 from .content_types import REQUEST_TYPES, content_type_in
 from .inputs import read_inputs, sample_names
-from .messages import Request, flag_in
 from .outputs import PLAIN, Asked, Wanted, read_wishes
 from .shared_memory import SharedMemory
 from .terms import model_parameters, request_terms

@@ -12,11 +12,11 @@ from carpool.handlers.item_types import ItemType
 from carpool.handlers.tensors import show
 
 from ...config.options import ServerOptions
-from ...models.served import ServedModel
+from ...serving.served import ServedModel
+from ...wire.v2.messages import Request
+from ...wire.v2.tensors import TEXT_TYPES, Array, read_tensor
 from . import content_types
-from .messages import Request
 from .shared_memory import SharedMemory
-from .tensors import TEXT_TYPES, Array, read_tensor
 
 _INLINE_BINARY_BYTES = 4 << 20  # Numbers in the binary layout need no parsing.
 

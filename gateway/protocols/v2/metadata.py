@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from carpool.handlers.contract import InputSpec
-from carpool.handlers.item_types import ItemType
+from ...serving.model_config import PLATFORM, TensorSpec, input_tensors, output_tensors
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
+from ...version import __version__
 
-from ... import __version__
-from ...models.registry import Registry
-from ...models.served import ServedModel
-from .tensors import DATATYPES
-
-PLATFORM = "carpool"
 EXTENSIONS = (
     "binary_tensor_data",
     "classification",
@@ -29,26 +25,13 @@ EXTENSIONS = (
     "trace",
 )
 
-# The protocol has no way to say "any", so these stand for what a model leaves undeclared.
-_ANY_DATATYPE, _ANY_SHAPE = "FP32", (-1,)
-_JSON_DATATYPES = {"number": "FP64", "integer": "INT64", "boolean": "BOOL"}
-_NULLABLE_DATATYPES = {"Int64": "INT64", "boolean": "BOOL"}
-_MAX_LIST_DEPTH = 8
-_INT32_MAX, _UINT32_MAX = (1 << 31) - 1, (1 << 32) - 1
-
-
-class _Tensor(NamedTuple):
-    name: str
-    datatype: str
-    row_shape: tuple[int, ...]
-
 
 def server_metadata() -> dict[str, Any]:
     return {"name": PLATFORM, "version": __version__, "extensions": list(EXTENSIONS)}
 
 
 def model_metadata(registry: Registry, model: ServedModel) -> dict[str, Any]:
-    def described(tensors: list[_Tensor]) -> list[dict[str, Any]]:
+    def described(tensors: list[TensorSpec]) -> list[dict[str, Any]]:
         return [
             {"name": name, "datatype": datatype, "shape": [-1, *shape]} for name, datatype, shape in tensors
         ]
@@ -57,81 +40,6 @@ def model_metadata(registry: Registry, model: ServedModel) -> dict[str, Any]:
         "name": model.name,
         "versions": registry.versions(model.name),
         "platform": PLATFORM,
-        "inputs": described(_inputs(model)),
-        "outputs": described(_outputs(model)),
+        "inputs": described(input_tensors(model)),
+        "outputs": described(output_tensors(model)),
     }
-
-
-def model_config(model: ServedModel) -> dict[str, Any]:
-    """Those fields of Triton's ModelConfig that have a meaning here."""
-
-    def described(tensors: list[_Tensor]) -> list[dict[str, Any]]:
-        return [
-            {"name": name, "data_type": f"TYPE_{datatype.replace('BYTES', 'STRING')}", "dims": list(shape)}
-            for name, datatype, shape in tensors
-        ]
-
-    options = model.options
-    on_gpu = options.devices or options.gpus
-    return {
-        "name": model.name,
-        "platform": PLATFORM,
-        "backend": PLATFORM,
-        "max_batch_size": min(options.max_batch_size, _INT32_MAX),
-        "input": described(_inputs(model)),
-        "output": described(_outputs(model)),
-        "dynamic_batching": {
-            "max_queue_delay_microseconds": round((options.max_wait_ms or 0) * 1000),
-            "default_queue_policy": {
-                "default_timeout_microseconds": round(options.timeout_ms * 1000),
-                "allow_timeout_override": True,
-                "max_queue_size": min(options.max_queue, _UINT32_MAX),
-            },
-        },
-        "instance_group": [
-            {"name": model.name, "kind": "KIND_GPU" if on_gpu else "KIND_CPU", "count": options.workers}
-        ],
-        "model_transaction_policy": {"decoupled": model.signature.streams},
-    }
-
-
-def _inputs(model: ServedModel) -> list[_Tensor]:
-    specs = model.signature.inputs
-    return [tensor for spec in specs for tensor in _input(spec, is_sole=len(specs) == 1)]
-
-
-def _input(spec: InputSpec, is_sole: bool) -> list[_Tensor]:
-    if spec.kind == "array":
-        return [_declared(spec.name, spec.dtype, spec.shape)]
-    if spec.kind == "frame":
-        if spec.columns and is_sole:
-            return [_Tensor(str(name), _column_datatype(kind), ()) for name, kind in spec.columns]
-        return [_Tensor(spec.name, "FP64", (len(spec.columns) if spec.columns else -1,))]
-    if spec.kind == "series":
-        return [_Tensor(spec.name, _column_datatype(spec.dtype), ())]
-    if spec.kind == "json":
-        return [_item(spec.name, ItemType(spec.schema))]
-    return [_Tensor(spec.name, "BYTES", ())]
-
-
-def _column_datatype(kind: str | None) -> str:
-    return "FP64" if kind is None else DATATYPES.get(kind) or _NULLABLE_DATATYPES.get(kind, "BYTES")
-
-
-def _item(name: str, item: ItemType) -> _Tensor:
-    """Whatever is no tensor of numbers or text travels as JSON text."""
-    shape: tuple[int, ...] = ()
-    while item.names == {"array"} and len(shape) < _MAX_LIST_DEPTH:
-        item, shape = item.element(), (*shape, -1)
-    if item.names == {"string"}:
-        return _Tensor(name, "BYTES", shape)
-    datatype = _JSON_DATATYPES.get(next(iter(item.names))) if len(item.names) == 1 else None
-    return _Tensor(name, datatype, shape) if datatype else _Tensor(name, "BYTES", ())
-
-
-def _outputs(model: ServedModel) -> list[_Tensor]:
-    return [_declared(spec.name, spec.dtype, spec.shape) for spec in model.signature.outputs]
-
-
-def _declared(name: str, dtype: str | None, shape: tuple[int, ...] | None) -> _Tensor:
-    return _Tensor(name, DATATYPES.get(dtype or "", _ANY_DATATYPE), _ANY_SHAPE if shape is None else shape)

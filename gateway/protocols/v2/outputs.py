@@ -11,10 +11,10 @@ from msgspec import Struct
 from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import object_array, show
 
+from ...wire.v2.messages import Request, count_in, flag_in
+from ...wire.v2.tensors import Array, datatype_of, pack_tensor
 from . import content_types
-from .messages import Request, count_in, flag_in
 from .shared_memory import SharedMemory, Window
-from .tensors import Array, datatype_of, pack_tensor
 
 
 class Asked(Struct, frozen=True):

@@ -17,9 +17,9 @@ from msgspec import Struct
 
 from carpool.handlers.contract import Decoded
 
-from ...models.served import ServedModel
-from .messages import Input
-from .tensors import DTYPES, read_tensor
+from ...serving.served import ServedModel
+from ...wire.v2.messages import Input
+from ...wire.v2.tensors import DTYPES, read_tensor
 
 MAX_BODY_BYTES = 16 << 10
 

@@ -15,20 +15,20 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.tensors import object_array, show
 
-from ...models.job import Inference, Terms
-from ...models.registry import Registry
-from ...models.served import ServedModel
-from ..base import MAX_REQUEST_ID_CHARS, Protocol, Reply
+from ...serving.job import Inference, Terms
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
+from ...wire.http import Reply
+from ...wire.v2.messages import Input, Request, convert, count_in
+from ...wire.v2.tensors import DATATYPES, JSON_LENGTH, pack_tensor
+from ..base import MAX_REQUEST_ID_CHARS, Protocol
 from . import quick
 from .inference import FLAT, to_inference
 from .inputs import inline_bytes
-from .messages import Input, Request, convert, count_in
 from .outputs import PLAIN, output_tensors, reply_parameters
 from .shared_memory import shared_memory_of
-from .tensors import DATATYPES, pack_tensor
 from .terms import new_id
 
-JSON_LENGTH = "inference-header-content-length"
 MAX_COMPRESSED_BYTES = 2 << 20  # It is done on the event loop, where more would hold up other callers.
 
 _encode = jsonio.encode

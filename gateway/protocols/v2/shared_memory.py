@@ -14,8 +14,8 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
 from ...errors import HttpError
-from ...models.registry import Registry
-from .messages import Values, count_in, text_in
+from ...serving.registry import Registry
+from ...wire.v2.messages import Values, count_in, text_in
 
 Place = Literal["system", "cuda"]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from ...models.meter import Histogram
-from ...models.registry import Registry
-from ...models.served import ServedModel
+from ...serving.meter import Histogram
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
 
 
 def statistics(registry: Registry, name: str = "", version: str = "") -> dict[str, Any]:

@@ -10,11 +10,11 @@ from msgspec import structs
 from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
-from ...models.context import SequenceStep
-from ...models.job import Terms
-from ...models.served import ServedModel
+from ...model.context import SequenceStep
+from ...serving.job import Terms
+from ...serving.served import ServedModel
+from ...wire.v2.messages import Values, count_in, flag_in
 from ..base import MAX_REQUEST_ID_CHARS
-from .messages import Values, count_in, flag_in
 
 RESERVED = frozenset(
     {"binary_data_output", "content_type", "headers", "priority", "timeout"}

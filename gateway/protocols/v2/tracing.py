@@ -15,8 +15,8 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
 from ...logs import log
-from ...models.job import Job
-from ...models.registry import Registry
+from ...serving.job import Job
+from ...serving.registry import Registry
 
 MAX_LOG_FREQUENCY = 10_000
 

@@ -5,13 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool.errors import StartupError
-from carpool.sidecar import rows
+from carpool.runners.upstream.link import Response
 from carpool.sidecar.dialects import Embeddings, Invocations, ListRoute, Predict
-from carpool.sidecar.link import Response
-from carpool.sidecar.open_inference import HEADER_LENGTH, OpenInference
+from carpool.sidecar.open_inference import OpenInference
 from carpool.sidecar.routes import Routes
-from carpool.sidecar.rows import Mismatch
 from carpool.sidecar.sharing import Extras, share_out
+from carpool.wire import rows
+from carpool.wire.rows import Mismatch
+from carpool.wire.v2.tensors import JSON_LENGTH
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 values = st.recursive(
@@ -107,7 +108,7 @@ def test_binary_data_that_does_not_fill_its_shape_is_not_merged(datatype, data):
     }
     header = json.dumps({"inputs": [described]}).encode()
     with pytest.raises(rows.UNREADABLE):
-        read(OpenInference(), header + data, {HEADER_LENGTH: str(len(header))})
+        read(OpenInference(), header + data, {JSON_LENGTH: str(len(header))})
 
 
 @pytest.mark.parametrize("data", [[1, 2, 3, 4, 5, 6], [[1, 2], [3, 4], [5, 6]]])

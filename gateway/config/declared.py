@@ -1,0 +1,27 @@
+"""The options that `@carpool.model` leaves on a function or class."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_MARK = "__carpool_options__"
+_HOME = "__carpool_module__"
+
+
+def declare(model: object, options: dict[str, Any], module: str | None) -> None:
+    setattr(model, _MARK, options)
+    setattr(model, _HOME, module)
+
+
+def declared_options(candidate: object) -> dict[str, Any] | None:
+    """The name and options given to the decorator. A subclass does not inherit them."""
+    try:
+        found = vars(candidate).get(_MARK)
+    except TypeError:
+        return None
+    return dict(found) if isinstance(found, dict) else None
+
+
+def declared_in(model: object) -> str | None:
+    """The name of the module that applied the decorator, which need not be the one that wrote the code."""
+    return getattr(model, _HOME, None) if declared_options(model) else None

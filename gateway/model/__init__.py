@@ -1,0 +1,1 @@
+"""Internal: what a model's author touches."""

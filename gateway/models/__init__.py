@@ -1,1 +1,0 @@
-"""Internal: declaring, loading, calling and serving a model."""

@@ -1,1 +1,0 @@
-"""Internal: `carpool run` and `carpool check`, which use a model with no server."""

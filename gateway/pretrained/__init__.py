@@ -1,0 +1,1 @@
+"""Internal: models that need no code: saved files, and Hugging Face repositories."""

@@ -1,0 +1,1 @@
+"""Internal: a model class for each Hugging Face task."""

@@ -1,0 +1,52 @@
+"""Picks the ready-made model for a file or a Hugging Face repository."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Mapping
+from functools import partialmethod
+from pathlib import Path
+from typing import Any
+
+from ..config.declared import declared_options
+from ..errors import StartupError
+from ..model.declaration import model
+
+
+def model_class(source: str, init: Mapping[str, Any]) -> type:
+    """The class that serves `source`, to be made with `init` as its keyword arguments."""
+    if source.startswith("hf:"):
+        from .huggingface.tasks import class_for
+
+        base, task = class_for(source[3:], init)
+        return _bound(base, source[3:], init, Path(source[3:]).name, task=task)
+    path = Path(source)
+    if not path.is_file():
+        raise StartupError(f"there is no file {source}")
+    if path.suffix.lower() == ".onnx":
+        from .onnx_file import OnnxModel
+
+        return _bound(OnnxModel, source, init, path.stem)
+    from .joblib_file import Estimator, class_names, load
+
+    # Loaded here, once, because its class names are among the options.
+    estimator = load(path, bool(init.get("allow_version_mismatch")))
+    return _bound(Estimator, estimator, init, path.stem, labels=class_names(estimator))
+
+
+def _bound(base: Any, source: Any, init: Mapping[str, Any], name: str, **options: Any) -> type:
+    known = [
+        parameter.name
+        for owner in base.__mro__[:-1]
+        for parameter in inspect.signature(owner.__init__).parameters.values()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    ]
+    for key in init:
+        if key not in known:
+            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise StartupError(f"{name}: unknown init key {key!r}; the nearest known one is {nearest!r}")
+    fixed = {"task": options["task"]} if "task" in options else {}
+    members = {"__init__": partialmethod(base.__init__, source, **fixed), "__doc__": base.__doc__}
+    bound = type(base.__name__, (base,), {**members, "__module__": base.__module__})
+    return model(**{**(declared_options(base) or {}), **options, "name": name})(bound)

@@ -1,0 +1,1 @@
+"""Internal: MLflow's scoring server, and SageMaker's container contract."""

@@ -1,0 +1,165 @@
+"""MLflow's scoring server and SageMaker's container contract: `POST /invocations`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from carpool.batching.ticket import Failure
+from carpool.handlers import jsonio, media_types
+from carpool.handlers.contract import BodyHints, Decoded
+from carpool.handlers.errors import BadInput
+from carpool.handlers.forms import ReplyForm
+from carpool.handlers.tensors import show
+
+from ...errors import HttpError
+from ...serving.job import Inference, Terms
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
+from ...wire.http import Reply
+from ..base import Protocol, Route
+from ..native.protocol import query_parameters
+from ..records import from_table
+
+_FORMATS = ("dataframe_split", "dataframe_records", "instances", "inputs")
+_UNWRAPPED = ("messages", "prompt", "input")  # A body with one of these is itself the input.
+_CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
+_CHOSEN = re.compile(r"(?:^|[,;])\s*model\s*=\s*([^,;\s]+)")
+_STARTS_AS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+_ERROR_CODES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "RESOURCE_DOES_NOT_EXIST",
+    429: "REQUEST_LIMIT_EXCEEDED",
+    503: "TEMPORARILY_UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
+
+
+class Invocations(Protocol):
+    reads = ("content-type", "accept", _CUSTOM_ATTRIBUTES)
+    model: ServedModel
+
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
+        self.model = model = _choose(registry, headers, place)
+        self.inline_bytes = model.decoder.inline_bytes
+        accept = headers.get("accept", "")
+        self._wants_file = accept.startswith(("image/", "audio/", media_types.OCTET_STREAM))
+        self._form = ReplyForm("native", accept)
+        hints = BodyHints(headers.get("content-type", ""))
+        media_type = media_types.parse_content_type(hints.content_type)[0]
+        is_json = jsonio.is_json(media_type)
+        self._load = jsonio.value_reader(hints if is_json else BodyHints(), model.limits)
+        self._is_unlabelled = media_type in media_types.UNLABELLED
+        self._read_file = model.decoder.reader(hints) if self._is_unlabelled or not is_json else None
+
+    def parse(self, body: bytes, terms: Terms) -> Inference:
+        model, given, is_wrapped = self.model, None, True
+        query = query_parameters(model, terms.query)
+        if self._read_file is not None and not (self._is_unlabelled and _STARTS_AS_OBJECT.match(body)):
+            decoded = self._read_file(body)
+        else:
+            request = self._load(body)
+            if not isinstance(request, dict):
+                raise _no_format(f"it is {show(request)}")
+            given = request.pop("params", None)
+            is_wrapped = request.keys().isdisjoint(_UNWRAPPED) or not request.keys().isdisjoint(_FORMATS)
+            decoded = _decode(model, request) if is_wrapped else _decode_whole(model, request)
+        if not isinstance(given, dict | None):
+            raise BadInput(f'"params" is {show(given)}; expected an object')
+        if is_wrapped and decoded.single and not self._wants_file:
+            decoded = structs.replace(decoded, single=False)
+        parameters = model.parameters.encode(query | (given or {}))
+        return Inference(model, decoded, self._form, terms, parameters, state=is_wrapped)
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        if type(result) is not bytes:
+            return Reply(result.body, result.content_type)
+        return Reply(b'{"predictions":%b}' % result if inference.state else result)
+
+    @staticmethod
+    def render_error(status: int, failure: Failure) -> Reply:
+        code = _ERROR_CODES.get(status, "BAD_REQUEST" if status < 500 else "INTERNAL_ERROR")
+        message = failure.message.encode(errors="backslashreplace").decode()
+        return Reply(msgspec.json.encode({"error_code": code, "message": message}), status=status)
+
+
+def _choose(registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> ServedModel:
+    if "name" in place:
+        return registry.find(place["name"])
+    # Of a caller's own headers, SageMaker passes on only this one.
+    if chosen := _CHOSEN.search(headers.get(_CUSTOM_ATTRIBUTES, "")):
+        return registry.find(chosen[1])
+    if registry.loading:
+        raise HttpError(503, "the models are still loading")
+    if (sole := registry.sole()) is None:
+        known = ", ".join([model.name for model in registry][:20]) or "none"
+        raise BadInput(
+            "name a model: post to /models/NAME/invocations, or on SageMaker give "
+            f"CustomAttributes as model=NAME; this server has: {known}"
+        )
+    return sole
+
+
+def _no_format(found: str) -> BadInput:
+    return BadInput(
+        f"the body must be an object with one of {', '.join(_FORMATS)}, and perhaps params; {found}"
+    )
+
+
+def _decode(model: ServedModel, request: dict[str, Any]) -> Decoded:
+    if len(request) != 1 or request.keys().isdisjoint(_FORMATS):
+        raise _no_format(f"it has {', '.join(map(show, list(request)[:5])) or 'none'}")
+    ((name, value),) = request.items()
+    if name == "dataframe_split":
+        return _decode_split(model, value)
+    if name == "dataframe_records":
+        return _decode_records(model, value)
+    if name == "instances" and isinstance(value, list):
+        return model.decoder.from_rows(value)
+    if isinstance(value, dict) and not any(isinstance(column, list | dict) for column in value.values()):
+        return model.decoder.from_rows([value])
+    if isinstance(value, list) and len(model.signature.inputs) > 1:
+        return model.decoder.from_rows(value)
+    return model.decoder.from_columns(value)
+
+
+def _decode_whole(model: ServedModel, request: dict[str, Any]) -> Decoded:
+    return structs.replace(model.decoder.from_rows([request]), single=True)
+
+
+def _decode_split(model: ServedModel, table: Any) -> Decoded:
+    if not isinstance(table, dict) or not isinstance(table.get("data"), list):
+        raise BadInput('dataframe_split must be an object whose "data" is a list of rows')
+    if unknown := table.keys() - {"data", "columns", "index"}:
+        raise BadInput(
+            f"dataframe_split has the unknown key {show(min(unknown))}; it takes data, columns, index"
+        )
+    rows, names = [row if type(row) is list else [row] for row in table["data"]], table.get("columns")
+    if names is not None and not (type(names) is list and all(type(name) in (str, int) for name in names)):
+        raise BadInput('"columns" must be a list of names')
+    if [spec.kind for spec in model.signature.inputs] == ["frame"]:
+        return model.decoder.from_value({**table, "data": rows}, BodyHints(orient="split"))
+    return from_table(model, names, rows)
+
+
+def _decode_records(model: ServedModel, records: Any) -> Decoded:
+    if not isinstance(records, list):
+        raise BadInput(f"dataframe_records is {show(records)}; expected a list of objects")
+    first, *others = model.signature.inputs
+    if others or first.kind == "frame" or not records or type(records[0]) is not dict:
+        return model.decoder.from_rows(records)
+    names = list(records[0])
+    for number, record in enumerate(records, 1):
+        if type(record) is not dict or record.keys() != records[0].keys():
+            if first.kind == "json":  # Its items may have optional fields.
+                return model.decoder.from_rows(records)
+            raise BadInput(f"row {number} of dataframe_records does not have the keys of row 1")
+    return from_table(model, names, [[record[name] for name in names] for record in records])
+
+
+ROUTES = [Route("/invocations", Invocations), Route("/models/{name}/invocations", Invocations)]

@@ -1,0 +1,84 @@
+"""`POST /{name}`: the body is the input, the reply is the bare result, the query string the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast, get_args
+from urllib.parse import parse_qsl
+
+from carpool.handlers.contract import BodyHints, Orient
+from carpool.handlers.errors import BadInput
+from carpool.handlers.forms import ReplyForm
+
+from ...serving.job import Inference, Terms
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
+from ...wire.http import JSON, Reply
+from ..base import Protocol, Route, read_flag
+
+BATCH_HEADER = "bentoml-is-batch-request"
+MAX_QUERY_FIELDS = 1000
+
+_MOST_QUERIES = 64
+_LONGEST_QUERY = 128
+
+
+class Native(Protocol):
+    model: ServedModel
+    reads = ("content-type", "accept", "x-orient", "x-output-orient", BATCH_HEADER)
+    bare = True
+    error_event = b"event: error\n"
+
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
+        self.model = model = registry.find(place["name"], place.get("version"))
+        options = model.options
+        many = read_flag(headers, BATCH_HEADER, options.batch_input)
+        hints = BodyHints(
+            headers.get("content-type", ""), many, _orient(headers, "x-orient") or options.orient
+        )
+        self.inline_bytes = model.decoder.inline_bytes
+        self._read = model.decoder.reader(hints)
+        output_orient = _orient(headers, "x-output-orient") or options.output_orient
+        accept = headers.get("accept", "")
+        self._streams = model.signature.streams and (JSON not in accept or "text/event-stream" in accept)
+        self._form = ReplyForm("native", JSON if self._streams else accept, output_orient)
+        self._by_query: dict[str, str] = {}  # Parameters that have been read before.
+
+    def parse(self, body: bytes, terms: Terms) -> Inference:
+        parameters = self._by_query.get(terms.query)
+        if parameters is None:
+            parameters = self._read_parameters(terms.query)
+        return Inference(self.model, self._read(body), self._form, terms, parameters, self._streams)
+
+    def _read_parameters(self, query: str) -> str:
+        parameters = self.model.parameters.encode(query_parameters(self.model, query))
+        if len(self._by_query) >= _MOST_QUERIES:
+            self._by_query.clear()
+        if len(query) <= _LONGEST_QUERY:
+            self._by_query[query] = parameters
+        return parameters
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        return Reply(result) if type(result) is bytes else Reply(result.body, result.content_type)
+
+
+def query_parameters(model: ServedModel, query: str) -> dict[str, Any]:
+    if not query:
+        return {}
+    try:
+        pairs = parse_qsl(query, keep_blank_values=True, errors="strict", max_num_fields=MAX_QUERY_FIELDS)
+    except UnicodeError:
+        raise BadInput("the query string is not valid UTF-8") from None
+    except ValueError:
+        raise BadInput(f"the query string has more than {MAX_QUERY_FIELDS} fields") from None
+    return model.parameters.read_query(pairs)
+
+
+def _orient(headers: Mapping[str, str], name: str) -> Orient | None:
+    text = headers.get(name)
+    if text is not None and text not in get_args(Orient):
+        raise BadInput(f"header {name} must be one of {', '.join(get_args(Orient))}; got {text[:40]!r}")
+    return cast(Orient | None, text)
+
+
+ROUTES = [Route("/_carpool/models/{name}/versions/{version}", Native), Route("/{name}", Native)]

@@ -1,0 +1,1 @@
+"""Internal: OpenAI's API."""

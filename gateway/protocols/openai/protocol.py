@@ -1,0 +1,194 @@
+"""OpenAI's `POST /v1/embeddings`, and its shape of error."""
+
+from __future__ import annotations
+
+import binascii
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from carpool.batching.ticket import Cause, Failure, Timing
+from carpool.handlers import jsonio
+from carpool.handlers.errors import BadInput, BadResult, TooLarge
+from carpool.handlers.forms import ReplyForm
+from carpool.handlers.item_types import ItemType
+from carpool.handlers.tensors import show
+
+from ...errors import Failed, HttpError
+from ...model.response_metadata import PROMPT_TOKENS, token_count
+from ...serving.job import Inference, Terms
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
+from ...wire.http import Reply
+from ..base import Protocol, Route
+from ..vectors import MAX_TEXTS, checked_dimensions, shortened, vectors_of
+
+_TENSORS = ReplyForm("tensors")
+_EMBEDDING_TASKS = (None, "feature-extraction", "sentence-similarity")
+_INPUT_FORMS = "a string, a list of strings, a list of token ids, or a list of such lists"
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+
+
+class _Field(Struct):
+    """A failure's detail: the key of the body that was at fault."""
+
+    name: str
+
+
+class _Asked(Struct, gc=False):
+    base64: bool
+    dimensions: int | None
+    token_ids: int
+    normalize: bool
+
+
+def bad_field(name: str, message: str) -> Failed:
+    return Failed(Failure(Cause.BAD_INPUT, message, _Field(name)))
+
+
+def openai_error(status: int, failure: Failure) -> Reply:
+    error = {
+        "message": failure.message.encode(errors="backslashreplace").decode(),
+        "type": _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
+        "param": failure.detail.name
+        if type(failure.detail) is _Field
+        else "model"
+        if status == 404
+        else None,
+        "code": _ERROR_CODES.get(status),
+    }
+    return Reply(msgspec.json.encode({"error": error}), status=status)
+
+
+def read_object(body: bytes, registry: Registry) -> dict[str, Any]:
+    """The body's keys, less those that are null, which OpenAI's clients send for a default."""
+    request = jsonio.loads(body, registry.limits)
+    if not isinstance(request, dict):
+        raise BadInput(f"the body is {show(request)}; expected a JSON object")
+    return {key: value for key, value in request.items() if value is not None}
+
+
+def named_model(registry: Registry, name: Any) -> ServedModel:
+    if name is None or name == "":
+        if registry.loading:
+            raise HttpError(503, "the models are still loading")
+        if (sole := registry.sole()) is None:
+            known = ", ".join([model.name for model in registry][:20]) or "none"
+            raise bad_field("model", f'"model" is required; this server has: {known}')
+        return sole
+    if not isinstance(name, str):
+        raise bad_field("model", f'"model" is {show(name)}; expected a name')
+    if not registry.versions(name):
+        for model in registry:  # A model from the hub also answers to the name that it has there.
+            if any(
+                registry.launched[key].target.source == f"hf:{name}"
+                for key in registry.identities(model.name)
+            ):
+                return model
+    return registry.find(name)
+
+
+class Embeddings(Protocol):
+    render_error = staticmethod(openai_error)
+
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
+        self.model = registry.sole()  # If there is one, overload is refused before the body is read.
+        self._registry = registry
+
+    def parse(self, body: bytes, terms: Terms) -> Inference:
+        request = read_object(body, self._registry)
+        model = named_model(self._registry, request.pop("model", None))
+        rows = _rows(request.pop("input", None))
+        has_ids = type(rows[0]) is list
+        _check_model(model, has_ids)
+        encoding = request.pop("encoding_format", "float")
+        if encoding not in ("float", "base64"):
+            raise bad_field(
+                "encoding_format", f"encoding_format is {show(encoding)}; expected float or base64"
+            )
+        try:
+            dimensions = checked_dimensions(request.get("dimensions"))
+        except BadInput as error:
+            raise bad_field("dimensions", str(error)) from None
+        if "dimensions" in model.parameters.specs:
+            dimensions = None
+        else:
+            request.pop("dimensions", None)
+        request.pop("user", None)
+        token_ids = sum(map(len, rows)) if has_ids else 0
+        asked = _Asked(encoding == "base64", dimensions, token_ids, request.get("normalize") is not False)
+        parameters = model.parameters.encode(request)
+        return Inference(model, model.decoder.from_rows(rows), _TENSORS, terms, parameters, state=asked)
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        return _reply(inference, result, None)
+
+    def render_with(
+        self, inference: Inference, result: Any, timing: Timing, headers: dict[str, str] | None
+    ) -> Reply:
+        return _reply(inference, result, token_count(headers.pop(PROMPT_TOKENS, None)) if headers else None)
+
+
+def _rows(given: Any) -> list[Any]:
+    if type(given) is str:
+        return [given]
+    if type(given) is not list or not given:
+        found = "missing" if given is None else "empty" if given == [] else show(given)
+        raise bad_field("input", f'"input" is {found}; expected {_INPUT_FORMS}')
+    rows = [given] if type(given[0]) is int else given
+    if len(rows) > MAX_TEXTS:
+        raise TooLarge(f'"input" has {len(rows)} entries, over the limit of {MAX_TEXTS}')
+    are_texts = type(rows[0]) is str
+    for index, row in enumerate(rows):
+        if type(row) is str if are_texts else _is_token_ids(row):
+            continue
+        place = f"input[{index}]" if rows is given else '"input"'
+        raise bad_field("input", f"{place} does not fit: expected {_INPUT_FORMS}")
+    return rows
+
+
+def _is_token_ids(row: Any) -> bool:
+    return type(row) is list and set(map(type, row)) == {int} and min(row) >= 0 and max(row) < 1 << 63
+
+
+def _check_model(model: ServedModel, has_ids: bool) -> None:
+    first, *others = model.signature.inputs
+    if model.options.task not in _EMBEDDING_TASKS or others or first.kind not in ("json", "array", "series"):
+        raise bad_field("model", f"model {model.name!r} does not embed text")
+    if has_ids and not (ItemType(first.schema).allows("array") and first.dtype != "str"):
+        raise bad_field("input", f"model {model.name!r} takes text, not token ids")
+
+
+def _reply(inference: Inference, result: Any, tokens: int | None) -> Reply:
+    model, asked = inference.model, inference.state
+    try:
+        vectors = vectors_of(result)
+    except BadResult:
+        if model.options.task is not None:
+            raise
+        raise bad_field(
+            "model", f"model {model.name!r} did not give one finite vector for each text"
+        ) from None
+    if asked.dimensions is not None:
+        try:
+            vectors = shortened(vectors, asked.dimensions, asked.normalize)
+        except BadInput as error:
+            raise bad_field("dimensions", str(error)) from None
+    if asked.base64:
+        embeddings = [binascii.b2a_base64(row.tobytes(), newline=False).decode() for row in vectors]
+    else:
+        embeddings = vectors.tolist()
+    tokens = asked.token_ids if tokens is None else tokens
+    reply = {
+        "object": "list",
+        "model": model.name,
+        "data": [{"object": "embedding", "index": at, "embedding": one} for at, one in enumerate(embeddings)],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+    return Reply(jsonio.encode(reply))
+
+
+ROUTES = [Route("/v1/embeddings", Embeddings)]

@@ -1,0 +1,1 @@
+"""Internal: TensorFlow Serving's REST API, and KServe v1."""

@@ -1,0 +1,112 @@
+"""TensorFlow Serving's and KServe v1's inference: `:predict`, `:classify` and `:regress`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec import structs
+
+from carpool.handlers import jsonio
+from carpool.handlers.errors import BadInput
+from carpool.handlers.forms import ReplyForm
+
+from ...serving.job import Inference, Terms
+from ...serving.registry import Registry
+from ...serving.served import ServedModel
+from ...wire.http import Reply
+from ..base import Protocol, Route, read_flag
+from ..native.protocol import BATCH_HEADER, query_parameters
+from .examples import rows_of_examples, to_classes, to_number
+
+_ROWS = ReplyForm("rows", nan_tokens=True)
+_COLUMNS = ReplyForm("columns", nan_tokens=True)
+_ONE_ROW = ReplyForm("native", "application/json", nan_tokens=True)
+_VALUES = ReplyForm("values")
+
+MODEL_PATHS = (
+    "/v1/models/{name}",
+    "/v1/models/{name}/versions/{version}",
+    "/v1/models/{name}/labels/{label}",
+)
+SIGNATURE = "serving_default"
+
+
+def find_model(registry: Registry, place: Mapping[str, str]) -> ServedModel:
+    if "label" in place:
+        return registry.find_labelled(place["name"], place["label"])
+    return registry.find(place["name"], place.get("version"))
+
+
+class _Verb(Protocol):
+    reads = (BATCH_HEADER,)
+    model: ServedModel
+
+    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
+        self.model = model = find_model(registry, place)
+        self.inline_bytes = model.decoder.inline_bytes
+        self._many = read_flag(headers, BATCH_HEADER, True)
+        self._plain: str | None = (
+            None  # The parameters of a request that gives none, unless some are required.
+        )
+        with suppress(BadInput):
+            self._plain = model.parameters.encode({})
+
+    def _parameters(self, request: dict[str, Any], query: str) -> str:
+        signature = request.get("signature_name")
+        if signature not in (None, "", SIGNATURE):
+            raise BadInput(f"unknown signature_name {str(signature)[:80]!r}; the model has {SIGNATURE!r}")
+        given = request.get("parameters") or {}
+        if not isinstance(given, dict):
+            raise BadInput('"parameters" must be an object')
+        return self.model.parameters.encode(query_parameters(self.model, query) | given)
+
+
+class Predict(_Verb):
+    def parse(self, body: bytes, terms: Terms) -> Inference:
+        model = self.model
+        request = jsonio.loads(body, model.limits)
+        if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
+            raise BadInput('the body must be a JSON object with exactly one of "instances" and "inputs"')
+        parameters = self._plain if len(request) == 1 and not terms.query else None
+        if parameters is None:
+            parameters = self._parameters(request, terms.query)
+        if "inputs" in request:
+            decoded, form = model.decoder.from_columns(request["inputs"]), _COLUMNS
+        elif not self._many:
+            decoded = structs.replace(model.decoder.from_rows([request["instances"]]), single=True)
+            form = _ONE_ROW
+        elif isinstance(request["instances"], list):
+            decoded, form = model.decoder.from_rows(request["instances"]), _ROWS
+        else:
+            raise BadInput('"instances" must be a list, with one entry for each row')
+        return Inference(model, decoded, form, terms, parameters)
+
+    def render(self, inference: Inference, result: Any) -> Reply:
+        template = b'{"outputs":%b}' if inference.form is _COLUMNS else b'{"predictions":%b}'
+        return Reply(template % (result if type(result) is bytes else result.body))
+
+
+class _OnExamples(_Verb):
+    def parse(self, body: bytes, terms: Terms) -> Inference:
+        model = self.model
+        request = jsonio.loads(body, model.limits)
+        decoded = model.decoder.from_rows(rows_of_examples(request, model))
+        return Inference(model, decoded, _VALUES, terms, self._parameters(request, terms.query))
+
+
+class Classify(_OnExamples):
+    def render(self, inference: Inference, result: Any) -> Reply:
+        labels = self.model.options.labels
+        return Reply(jsonio.dumps({"results": [to_classes(row, labels) for row in result]}, nan_tokens=True))
+
+
+class Regress(_OnExamples):
+    def render(self, inference: Inference, result: Any) -> Reply:
+        return Reply(jsonio.dumps({"results": list(map(to_number, result))}, nan_tokens=True))
+
+
+_VERBS: dict[str, type[Protocol]] = {"predict": Predict, "classify": Classify, "regress": Regress}
+
+ROUTES = [Route(f"{path}:{verb}", protocol) for verb, protocol in _VERBS.items() for path in MODEL_PATHS]

@@ -1,1 +1,0 @@
-"""Internal: ready-made models for model files and Hugging Face repositories."""

@@ -1,0 +1,81 @@
+"""Where a target's workers start: on threads, in local processes, or on a Ray cluster."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from msgspec import Struct, structs
+
+from ..config.options import ModelOptions, ServerOptions
+from ..config.targets import Target
+from ..errors import StartupError
+from .process import ProcessReplica
+from .replica import Replica
+from .resources import usable_cpus, worker_environment
+from .thread import ThreadReplica
+
+
+class Needs(Struct, frozen=True):
+    """What a worker is started with. Workers with equal needs can stand in for each other."""
+
+    environment: dict[str, str]
+    cpus: float = 0
+    gpus: float = 0
+
+
+class Place(Protocol):
+    def needs(self, options: ModelOptions, slot: int) -> Needs: ...
+
+    async def start(self, needs: Needs) -> Replica: ...
+
+    async def close(self) -> None:
+        """No more workers will be started."""
+
+
+class ThisMachine:
+    def __init__(self, workdir: str | None, on_threads: bool) -> None:
+        self._workdir = workdir
+        self._on_threads = on_threads
+        self._cpus = usable_cpus()
+
+    def needs(self, options: ModelOptions, slot: int) -> Needs:
+        # A running worker's threads cannot be taken back, so each gets its share of the largest crew.
+        at_most = structs.replace(options, workers=options.max_workers or options.workers)
+        return Needs(worker_environment(at_most, slot, self._cpus))
+
+    async def start(self, needs: Needs) -> Replica:
+        if self._on_threads:
+            return ThreadReplica()
+        return await ProcessReplica.start(needs.environment, self._workdir)
+
+    async def close(self) -> None:
+        """Nothing here outlasts its workers."""
+
+
+def place_for(target: Target, server: ServerOptions, in_process: bool) -> Place:
+    on_threads = in_process or target.kind == "object"
+    if server.ray is None:
+        return ThisMachine(target.workdir, on_threads)
+    if in_process:
+        raise StartupError("ray cannot be used here, where models run inside the server's own process")
+    if on_threads:
+        raise StartupError("Ray's workers cannot import this model: define it at the top level of a file")
+    from .ray.cluster import RayCluster
+
+    return RayCluster(server.ray, target, server)
+
+
+def check_placement(name: str, options: ModelOptions, server: ServerOptions) -> None:
+    """Refuse options that would have no effect."""
+    if options.max_workers is not None and options.max_workers < options.workers:
+        raise StartupError(
+            f"{name}: max_workers ({options.max_workers}) is less than workers ({options.workers})"
+        )
+    if server.ray is None and options.gpus:
+        raise StartupError(f"{name}: gpus needs --ray; to use this machine's GPUs, set devices")
+    if server.ray is None and options.cpus is not None:
+        raise StartupError(
+            f"{name}: cpus needs --ray; to limit a local worker's threads, set OMP_NUM_THREADS"
+        )
+    if server.ray is not None and options.devices:
+        raise StartupError(f"{name}: devices names this machine's GPUs; with --ray, set gpus")

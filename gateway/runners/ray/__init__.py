@@ -1,0 +1,1 @@
+"""Internal: workers on a Ray cluster."""

@@ -1,0 +1,147 @@
+"""The process that holds Ray's client. For each pair of sockets that the front sends, it runs an actor."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import shutil
+import socket
+import sys
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+from ...version import __version__
+from ...worker import framing
+
+_CHUNK = 4 << 20
+_CONNECT_SECONDS = 5.0
+_REASON_CHARS = 2000
+
+Order = tuple[socket.socket, socket.socket]  # The worker's messages, and its leash.
+
+
+def main() -> None:
+    descriptor, address, archive = sys.argv[1:]
+    orders: SimpleQueue[Order] = SimpleQueue()
+    control = socket.socket(fileno=int(descriptor))
+    threading.Thread(target=_take_orders, args=(control, orders, archive), daemon=True).start()
+    try:
+        actors = _connect(address, archive)
+    except Exception as error:
+        _refuse(orders, f"cannot join the Ray cluster at {address}: {error}")
+    asyncio.run(_serve(actors, orders))
+
+
+def _take_orders(control: socket.socket, orders: SimpleQueue[Order], archive: str) -> None:
+    with suppress(OSError):
+        while descriptors := socket.recv_fds(control, 1, 2)[1]:
+            orders.put((socket.socket(fileno=descriptors[0]), socket.socket(fileno=descriptors[1])))
+    # The front is gone, and has had no chance to tidy up.
+    if archive:
+        shutil.rmtree(os.path.dirname(archive), ignore_errors=True)
+    os._exit(0)
+
+
+def _connect(address: str, archive: str) -> Any:
+    if address != "auto":  # Ray itself would go on trying for minutes.
+        head = urlsplit("//" + address)
+        socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
+    import ray
+
+    from .actor import Worker
+
+    ray.init(address, runtime_env={"working_dir": archive} if archive else None, logging_level=logging.ERROR)
+    # The front replaces lost workers itself. Spreading them makes a lost node cost fewer.
+    return ray.remote(max_restarts=0, scheduling_strategy="SPREAD")(Worker)
+
+
+def _refuse(orders: SimpleQueue[Order], reason: str) -> NoReturn:
+    refused = [orders.get()]
+    while not orders.empty():
+        refused.append(orders.get())
+    for _, leash in refused:
+        _tell(leash, reason)
+    os._exit(1)
+
+
+async def _serve(actors: Any, orders: SimpleQueue[Order]) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            tasks.create_task(_attend(actors, *await asyncio.to_thread(orders.get)))
+
+
+async def _attend(actors: Any, channel: socket.socket, leash: socket.socket) -> None:
+    """One actor's life. It ends with its worker, or as soon as the front lets go of the leash."""
+    import ray
+
+    actor = None
+    steps: list[asyncio.Task[Any]] = []
+    with channel, leash:
+        try:
+            needs = await asyncio.to_thread(framing.receive, channel)
+            actor = actors.options(num_cpus=needs["cpus"], num_gpus=needs["gpus"]).remote()
+            channel.setblocking(False)
+            leash.setblocking(False)
+            relay = asyncio.create_task(_relay(actor, channel, needs["environment"]))
+            steps = [relay, asyncio.create_task(asyncio.get_running_loop().sock_recv(leash, 1))]
+            await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)
+            if relay.done():
+                _tell(leash, relay.result())
+        except Exception as error:
+            _tell(leash, _explain(error))
+        await _cancel(steps)
+    if actor is not None:
+        with suppress(Exception):  # Its node may be gone.
+            await asyncio.to_thread(ray.kill, actor)
+
+
+async def _relay(actor: Any, channel: socket.socket, environment: dict[str, str]) -> str:
+    """Returns how the worker ended."""
+    loop = asyncio.get_running_loop()
+    version, folder = await actor.start.remote(environment)
+    if version != __version__:
+        return f"is on a node with Carpool {version}, and this server has {__version__}"
+    await loop.sock_sendall(channel, b"".join(framing.pack(folder)))
+
+    async def outward() -> None:
+        buffer = memoryview(bytearray(_CHUNK))
+        while count := await loop.sock_recv_into(channel, buffer):
+            await actor.write.remote(bytes(buffer[:count]))
+        await actor.stop.remote()
+
+    async def inward() -> str:
+        # A read is always out, so the loss of an idle actor is noticed too.
+        while isinstance(data := await actor.read.remote(), bytes):
+            await loop.sock_sendall(channel, data)
+        return str(data)
+
+    sending, receiving = asyncio.create_task(outward()), asyncio.create_task(inward())
+    try:
+        await asyncio.wait([sending, receiving], return_when=asyncio.FIRST_COMPLETED)
+        if sending.done():
+            sending.result()
+        return await receiving
+    finally:
+        await _cancel([sending, receiving])
+
+
+async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _explain(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if "No module named 'carpool" in text:
+        return "is on a node without Carpool: install it on every node"
+    return f"was lost by Ray: {text or type(error).__name__}"
+
+
+def _tell(leash: socket.socket, how: str) -> None:
+    with suppress(OSError):
+        leash.send(how[:_REASON_CHARS].encode(errors="replace"))

@@ -1,0 +1,1 @@
+"""Internal: another server as a worker."""

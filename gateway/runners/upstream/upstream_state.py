@@ -1,0 +1,104 @@
+"""What an upstream's replies have shown: whether they can be sliced, how much it takes, when it is busy."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from typing import TypeVar
+
+from .link import Response
+from .replica import Replica
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+MOST_REMEMBERED = 1024
+FIRST_PAUSE, LONGEST_PAUSE = 0.01, 1.0
+
+_BATCH_LIMIT = re.compile(
+    rb"max\w*[ _-](\w+[ _-]){0,2}batch|batch.{0,40}(<=|\\u003c=|exceed|larger than|too large|too big|at most)"
+    rb"|too many (inputs|instances|items|rows)|out of memory",
+    re.IGNORECASE,
+)
+
+
+def remember(table: dict[Key, Value], key: Key, value: Value) -> Value:
+    """Callers choose the keys, so the oldest entry makes room."""
+    if key not in table and len(table) >= MOST_REMEMBERED:
+        table.pop(next(iter(table)), None)
+    table[key] = value
+    return value
+
+
+class RowMatch:
+    """Whether a route gives one result a row.
+
+    A model that always gives two results would pass for one that does whenever two rows share a call.
+    So nothing is merged until a request sent alone has been answered row for row.
+    """
+
+    FIRST_PENALTY, LONGEST_PENALTY = 8, 4096
+
+    def __init__(self) -> None:
+        self.owed = 1  # Such answers still needed.
+        self._penalty = self.FIRST_PENALTY
+
+    def matched(self, merged: bool) -> None:
+        if merged:
+            self._penalty = self.FIRST_PENALTY
+        elif self.owed:
+            self.owed -= 1
+
+    def mismatched(self, merged: bool) -> None:
+        self.owed = self._penalty
+        if merged:
+            self._penalty = min(2 * self._penalty, self.LONGEST_PENALTY)
+
+
+class SizeLimit:
+    """Tells a call that failed for its size from one that failed for a row in it."""
+
+    def __init__(self) -> None:
+        self._largest = 0  # Rows in a call that succeeded.
+        self._unexplained = 0  # Rows of a failed call that have yet to succeed in smaller ones.
+        self._exists = False
+
+    def succeeded(self, rows: int) -> None:
+        self._largest = max(self._largest, rows)
+        if self._unexplained > 0:
+            self._unexplained -= rows
+            self._exists = self._unexplained <= 0
+
+    def explains(self, response: Response, rows: int, merged: bool) -> bool:
+        if response.status == 413 or _BATCH_LIMIT.search(response.body[:2000]):
+            return True
+        if not merged:
+            self._unexplained, self._exists = 0, False
+        elif rows > self._largest:
+            if self._exists:
+                return True
+            if self._unexplained <= 0:
+                self._unexplained = rows
+        return False
+
+
+class Refusals:
+    """A run of 429s and 503s for one kind of request. Other callers' credentials may have their own quota."""
+
+    def __init__(self, now: float) -> None:
+        self.since = now
+        self.status = 503
+        self.until: dict[Replica, float] = {}
+        self._pause = FIRST_PAUSE
+
+    def add(self, now: float, replica: Replica, response: Response) -> None:
+        asked = response.header("retry-after") or ""
+        seconds = float(asked) if re.fullmatch(r"\d{1,6}(\.\d{1,6})?", asked) else 0.0
+        self.status, self.until[replica] = response.status, now + max(seconds, self._pause)
+        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+
+    def resting(self, now: float) -> list[Replica]:
+        return [replica for replica, until in self.until.items() if until > now]
+
+    def is_stale(self, now: float) -> bool:
+        return now > max(self.until.values()) + 2 * LONGEST_PAUSE

@@ -1,0 +1,120 @@
+"""Inference messages, to and from the forms that REST uses too."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from carpool.handlers.errors import BadInput
+from carpool.handlers.tensors import object_array, show
+
+from ...errors import HttpError
+from ...protocols.v2.outputs import output_tensors, reply_parameters
+from ...serving.job import Inference
+from ...wire.grpc.schema import MESSAGES, chosen_values
+from ...wire.v2.messages import Input, Output, Request
+from ...wire.v2.tensors import TEXT_TYPES, Array, byte_strings, pack_tensor
+
+# For each datatype that has typed contents: their field, and the dtype that the field holds.
+CONTENTS = {
+    "BOOL": ("bool_contents", "bool"),
+    **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", "int32")),
+    "INT64": ("int64_contents", "int64"),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), ("uint_contents", "uint32")),
+    "UINT64": ("uint64_contents", "uint64"),
+    "FP32": ("fp32_contents", "float32"),
+    "FP64": ("fp64_contents", "float64"),
+    **dict.fromkeys(TEXT_TYPES, ("bytes_contents", "object")),
+}
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
+
+
+def parse(kind: str, data: bytes) -> Any:
+    try:
+        return MESSAGES[kind].FromString(data)
+    except (DecodeError, UnicodeError):
+        raise BadInput("the message is not one that this method takes") from None
+
+
+def request_id_in(data: bytes) -> str:
+    """Empty if the message is no inference request."""
+    try:
+        return str(parse("ModelInferRequest", data).id)
+    except BadInput:
+        return ""
+
+
+async def write(context: Any, data: bytes) -> None:
+    try:
+        await context.write(data)
+    except Exception:  # The caller has left, which is nobody's fault.
+        raise HttpError(499, "the stream was closed") from None
+
+
+def is_typed(message: Any) -> bool:
+    """Whether the request's values are in typed contents, so that its reply's should be too."""
+    return not message.raw_input_contents and any(tensor.HasField("contents") for tensor in message.inputs)
+
+
+def to_request(message: Any) -> Request:
+    blobs = list(message.raw_input_contents)
+    inputs = [
+        Input(tensor.name, list(tensor.shape), tensor.datatype, None, chosen_values(tensor.parameters))
+        for tensor in message.inputs
+    ]
+    carried = [
+        (ours, theirs)
+        for ours, theirs in zip(inputs, message.inputs, strict=True)
+        if not (ours.parameters or {}).get("shared_memory_region")
+    ]
+    if blobs and len(blobs) != len(carried):
+        raise BadInput(f"raw_input_contents has {len(blobs)} entries for {len(carried)} inputs")
+    for index, (ours, theirs) in enumerate(carried):
+        if blobs and theirs.contents.ListFields():
+            raise BadInput(f"input {show(ours.name)} has contents, but the request has raw_input_contents")
+        if blobs:
+            ours.data = memoryview(blobs[index])
+        else:
+            ours.data = typed_values(ours.name, ours.datatype, theirs.contents)
+    outputs = [Output(output.name, chosen_values(output.parameters)) for output in message.outputs]
+    return Request(inputs, message.id, chosen_values(message.parameters), outputs)
+
+
+def typed_values(name: str, datatype: str, contents: Any) -> Array:
+    if datatype not in CONTENTS:
+        raise BadInput(f"input {show(name)} has datatype {show(datatype)}, which typed contents cannot hold")
+    field, dtype = CONTENTS[datatype]
+    values = list(getattr(contents, field))
+    return object_array(values) if dtype == "object" else np.array(values, dtype)
+
+
+def to_response(inference: Inference, result: Mapping[str, Array], typed: bool) -> Any:
+    model, wanted = inference.model, inference.state
+    tensors = output_tensors(result, wanted, model.options.labels)
+    response = MESSAGES["ModelInferResponse"](
+        model_name=model.name, model_version=model.version, id=inference.terms.id
+    )
+    _set_parameters(response, reply_parameters(tensors, wanted))
+    typed = typed and all(tensor.datatype in CONTENTS for tensor in tensors)
+    for tensor in tensors:
+        array = tensor.array
+        output = response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=array.shape)
+        _set_parameters(output, tensor.parameters)
+        if not typed:  # Clients find an output's entry by its position, so one in shared memory has one too.
+            response.raw_output_contents.append(b"" if tensor.is_shared else pack_tensor(array))
+        elif not tensor.is_shared:
+            fill_contents(output, array)
+    return response
+
+
+def fill_contents(output: Any, array: Array) -> None:
+    values = byte_strings(array) if array.dtype.hasobject else array.ravel().tolist()
+    getattr(output.contents, CONTENTS[output.datatype][0]).extend(values)
+
+
+def _set_parameters(message: Any, parameters: Mapping[str, Any]) -> None:
+    for name, value in parameters.items():
+        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)

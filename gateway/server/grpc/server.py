@@ -1,0 +1,67 @@
+"""The gRPC listener. It runs on the HTTP server's event loop, and feeds the same queues."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from carpool.handlers.errors import MissingExtra
+
+from ...errors import StartupError
+
+if TYPE_CHECKING:
+    from ..service import Service
+
+_LARGEST_MESSAGE = (1 << 31) - 1
+_LAST_WRITES_SECONDS = 1.0
+
+
+class GrpcServer:
+    def __init__(self, service: Service) -> None:
+        self.address = ""
+        self._service = service
+        self._server: Any = None
+
+    async def start(self) -> None:
+        try:
+            import grpc
+
+            from .dispatch import Dispatcher
+        except ModuleNotFoundError as error:
+            if not (error.name or "").startswith(("grpc", "google")):
+                raise
+            raise StartupError(str(MissingExtra("grpc_port", "grpc"))) from None
+        options = self._service.options
+        server = grpc.aio.server(
+            handlers=[Dispatcher(self._service)],
+            options=[
+                ("grpc.max_receive_message_length", min(options.max_body_bytes, _LARGEST_MESSAGE)),
+                ("grpc.max_send_message_length", _LARGEST_MESSAGE),
+                ("grpc.so_reuseport", 0),  # Or a second server would silently take half of the calls.
+                # gRPC would cancel the calls of a burst beyond 1,000. The models' queues do the refusing.
+                ("grpc.server.max_pending_requests", 100_000),
+                ("grpc.server.max_pending_requests_hard_limit", 100_000),
+            ],
+        )
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        address = f"{host}:{options.grpc_port}"
+        try:
+            if options.tls_cert is None:
+                port = server.add_insecure_port(address)
+            else:
+                pair = (
+                    Path(options.tls_key or options.tls_cert).read_bytes(),
+                    Path(options.tls_cert).read_bytes(),
+                )
+                port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        except OSError as error:
+            raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+        except RuntimeError:
+            raise StartupError(f"cannot listen for gRPC on {address}") from None
+        await server.start()
+        self._server, self.address = server, f"{host}:{port}"
+
+    async def stop(self) -> None:
+        """The models have stopped by now, so only replies on their way are waited for."""
+        if self._server is not None:
+            await self._server.stop(_LAST_WRITES_SECONDS)

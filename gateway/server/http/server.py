@@ -1,0 +1,107 @@
+"""uvicorn, with the express lane as its HTTP protocol."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ...errors import HttpError, StartupError
+from ...logs import log
+from ..run import BACKLOG
+from ..service import Service
+from .backlog import Backlog
+from .connection import Connection
+from .incoming import Incoming
+from .lane import Lane
+
+_FLUSH_SECONDS = 5.0
+_POLL_SECONDS = 0.01
+
+
+class HttpServer:
+    def __init__(self, service: Service, app: ASGIApp, listener: socket.socket) -> None:
+        self._service, self._listener = service, listener
+        options = service.options
+        if options.tls_key and not options.tls_cert:
+            raise StartupError("tls_key needs tls_cert")
+        self._lane = lane = Lane(service, app)
+
+        class ExpressLane(Connection):
+            def __init__(self, **from_uvicorn: Any) -> None:
+                super().__init__(lane)
+                backlog.take()
+
+        config = uvicorn.Config(
+            app,
+            http=ExpressLane,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            backlog=BACKLOG,
+            ssl_certfile=options.tls_cert,
+            ssl_keyfile=options.tls_key,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise StartupError(f"cannot use tls_cert and tls_key: {error}") from None
+        self._backlog = backlog = Backlog(listener, partial(Connection, lane), config.ssl)
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+        self._server.servers = []
+        self.scheme = "https" if config.ssl else "http"
+
+    async def start(self) -> None:
+        # Only uvicorn's start-up is used: its shutdown would close the port before readiness could drop.
+        await self._server.startup(sockets=[self._listener.dup()])
+        self._service.spawn(self._lane.keep_time())
+
+    async def drain(self) -> None:
+        """Drop readiness, serve on while load balancers notice, then finish what has been accepted."""
+        service, lane = self._service, self._lane
+        service.leaving = True
+        service.forget_plans()
+        for connection in list(lane.connections):
+            connection.retire()
+        await asyncio.sleep(service.options.drain_delay_ms / 1000)
+        ends = asyncio.get_running_loop().time() + service.options.grace_ms / 1000
+        # A request whose head came in time is accepted, so it keeps the plan that it had before the close.
+        uploads = {one: request for one in lane.connections if (request := _upload(one)) is not None}
+        for request in uploads.values():
+            request.planned = request.planned if request.discard else service.plan(request.head)
+            request.keeps_plan = True
+        service.closed = True
+        service.forget_plans()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(ends):
+                while any(one in lane.connections and _upload(one) is uploads[one] for one in uploads):
+                    await asyncio.sleep(_POLL_SECONDS)
+                await service.drain()
+                if lane.tasks:
+                    await asyncio.wait(set(lane.tasks))
+                return
+        log.warning("the grace period (grace_ms) ended with work unfinished")
+
+    async def stop(self) -> None:
+        for server in self._server.servers:
+            server.close()
+        self._backlog.close()
+        for connection in list(self._lane.connections):
+            if connection.parsed is not None and connection.parsed.upload is not None:
+                connection.parsed.give_up(HttpError(503, "the server is shutting down"))
+            connection.transport.close()  # It still sends what it holds.
+        ends = asyncio.get_running_loop().time() + _FLUSH_SECONDS
+        while self._lane.connections and asyncio.get_running_loop().time() < ends:
+            await asyncio.sleep(_POLL_SECONDS)
+        for connection in list(self._lane.connections):
+            connection.transport.abort()
+
+
+def _upload(connection: Connection) -> Incoming | None:
+    return None if connection.parsed is None else connection.parsed.upload

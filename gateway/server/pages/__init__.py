@@ -1,0 +1,1 @@
+"""Internal: the live view and the API's own docs."""

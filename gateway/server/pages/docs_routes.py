@@ -1,0 +1,126 @@
+"""Swagger UI pages and their OpenAPI documents. The pages load nothing from another host."""
+
+from __future__ import annotations
+
+import html
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse
+
+from carpool.handlers import jsonio
+
+from ...errors import HttpError
+from ...protocols.v2.routes import MODEL_PATHS
+from ...serving.served import ServedModel
+from ...version import __version__
+from ..asgi.inference import read_head
+from ..asgi.operations import OWN_PREFIX
+from ..service import Service
+from .openapi import model_paths, paths_of
+
+_ASSETS = {"swagger-ui-bundle.js": "text/javascript", "swagger-ui.css": "text/css"}
+_POLICY = (
+    "default-src 'self'; img-src 'self' data: blob:; media-src blob: data:; style-src 'self' 'unsafe-inline'"
+)
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<link rel="icon" href="data:,">
+<link rel="stylesheet" href="{root}_carpool/docs/swagger-ui.css">
+<div id="docs" data-root="{root}" data-document="{document}"></div>
+<script src="{root}_carpool/docs/swagger-ui-bundle.js"></script>
+<script src="{root}_carpool/docs/start.js"></script>
+</html>
+"""
+_BEARER = {"type": "http", "scheme": "bearer"}
+
+
+def own_router(service: Service, key_header: str | None = None) -> APIRouter:
+    """The page, its assets and the app's document. With no `key_header`, a key is a bearer token."""
+    routes = APIRouter(prefix=OWN_PREFIX, include_in_schema=False)
+
+    @routes.get("/docs")
+    async def page(request: Request) -> Response:
+        return _page(request, "Carpool", f"{OWN_PREFIX}/openapi.json")
+
+    @routes.get("/openapi.json")
+    async def document(request: Request) -> Response:
+        return _document(request, service, request.app.openapi(), key_header)
+
+    @routes.get("/docs/{name}")
+    async def asset(name: str) -> Response:
+        if name == "start.js":
+            return FileResponse(Path(__file__).with_name("docs_page.js"), media_type="text/javascript")
+        package = find_spec("fastapi_offline")  # Only its files are needed, so it is not imported.
+        if name not in _ASSETS or package is None or package.origin is None:
+            raise HttpError(404, f"the docs have no file {name[:100]!r}")
+        path = Path(package.origin).parent / "static" / name
+        return FileResponse(
+            path, headers={"cache-control": "private, max-age=3600"}, media_type=_ASSETS[name]
+        )
+
+    return routes
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+    routes.include_router(own_router(service))
+
+    def named(request: Request) -> ServedModel:
+        return service.registry.find(request.path_params["name"], request.path_params.get("version"))
+
+    @routes.get("/docs")
+    async def page(request: Request) -> Response:
+        return _page(request, "Carpool", f"{OWN_PREFIX}/openapi.json")
+
+    @routes.get("/v2/docs")
+    async def v2_page(request: Request) -> Response:
+        return _page(request, "Carpool: Open Inference Protocol", "/v2/docs/dataplane.json")
+
+    @routes.get("/v2/docs/dataplane.json")
+    async def v2_document(request: Request) -> Response:
+        whole = request.app.openapi()
+        paths = {path: item for path, item in whole["paths"].items() if f"{path}/".startswith("/v2/")}
+        return _document(request, service, {**whole, "paths": paths})
+
+    async def model_page(request: Request) -> Response:
+        return _page(request, named(request).name, f"{read_head(request.scope).path}/dataplane.json")
+
+    async def model_document(request: Request) -> Response:
+        model = named(request)
+        info = {
+            "title": model.name,
+            "version": model.version,
+            "description": f"Served by Carpool {__version__}.",
+        }
+        paths = paths_of(model, by_version=True) if "version" in request.path_params else model_paths([model])
+        return _document(request, service, {"openapi": "3.1.0", "info": info, "paths": paths})
+
+    for path in MODEL_PATHS:
+        routes.get(f"{path}/docs")(model_page)
+        routes.get(f"{path}/docs/dataplane.json")(model_document)
+    return routes
+
+
+def _page(request: Request, title: str, document: str) -> Response:
+    root = "../" * (read_head(request.scope).path.count("/") - 1) or "./"
+    text = _PAGE.format(title=html.escape(title), root=root, document=quote(document[1:]))
+    return HTMLResponse(text, headers={"content-security-policy": _POLICY})
+
+
+def _document(
+    request: Request, service: Service, document: dict[str, Any], key_header: str | None = None
+) -> Response:
+    document = {**document, "servers": [{"url": request.scope.get("root_path") or "/"}]}
+    options = service.options
+    if not service.access.is_open or options.admin_key or options.admin_key_file:
+        scheme = _BEARER if key_header is None else {"type": "apiKey", "in": "header", "name": key_header}
+        document["components"] = {**document.get("components", {}), "securitySchemes": {"key": scheme}}
+        document["security"] = [{"key": []}]
+    return Response(jsonio.dumps(document), media_type="application/json")

@@ -1,0 +1,106 @@
+"""A model's sample input, spelt for each protocol. One that its decoder would refuse is left out."""
+
+from __future__ import annotations
+
+import base64
+import json
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qsl
+
+import numpy as np
+
+from carpool.handlers.contract import BodyHints
+from carpool.handlers.errors import BadInput, MissingExtra
+from carpool.handlers.media_types import JSON
+
+from ...serving.model_config import model_config
+from ...serving.samples import sample_request
+from ...serving.served import ServedModel
+from ...wire.v2.tensors import DATATYPES
+
+MAX_EXAMPLE_BYTES = 64 << 10  # A longer one would stall the page.
+
+
+class Examples:
+    """Each is None where there is nothing to show."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self.native: Any = None
+        self.rows: list[Any] | None = None
+        self.query: dict[str, Any] = {}
+        sample = sample_request(model)
+        if sample is None or sample.body is None or len(sample.body) > MAX_EXAMPLE_BYTES:
+            return
+        if sample.content_type == JSON:
+            value = self.native = json.loads(sample.body)
+        else:
+            value = {"b64": base64.b64encode(sample.body).decode()}
+        self.query = model.parameters.read_query(parse_qsl(sample.query[1:]))
+        with suppress(BadInput, MissingExtra):
+            hints = BodyHints(sample.content_type, model.hints.many, model.hints.orient)
+            decoded = model.decoder.reader(hints)(sample.body)
+            rows = [value] if decoded.single else _as_rows(value)
+            if model.decoder.from_rows(rows).rows == decoded.rows:
+                self.rows = rows
+
+    @property
+    def predict(self) -> dict[str, Any] | None:
+        return None if self.rows is None else {"instances": self.rows, **self._parameters}
+
+    @property
+    def infer(self) -> dict[str, Any] | None:
+        if self.rows is None:
+            return None
+        declared = {one["name"]: one["data_type"] for one in model_config(self._model)["input"]}
+        first, *others = self._model.signature.inputs
+        by_name = bool(others) or (first.kind == "frame" and isinstance(self.rows[0], dict))
+        try:
+            names = self.rows[0] if by_name else ()
+            columns = {name: [row[name] for row in self.rows] for name in names} or {first.name: self.rows}
+            arrays = {name: _array(column, declared.get(name, "")) for name, column in columns.items()}
+            self._model.decoder.from_tensors(arrays)
+        except (KeyError, ValueError, TypeError, MissingExtra):
+            return None
+        tensors = [
+            {
+                "name": name,
+                "datatype": "BYTES" if array.dtype.hasobject else DATATYPES[array.dtype.name],
+                "shape": list(array.shape),
+                "data": array.reshape(-1).tolist(),
+            }
+            for name, array in arrays.items()
+        ]
+        return {"inputs": tensors, **self._parameters}
+
+    @property
+    def generate(self) -> dict[str, Any] | None:
+        return None if self.rows is None else {"text_input": self.rows[0], **self._parameters}
+
+    @property
+    def _parameters(self) -> dict[str, Any]:
+        return {"parameters": self.query} if self.query else {}
+
+
+def _as_rows(value: Any) -> list[Any]:
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        if "columns" in value and "data" in value:
+            return [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
+    return value if isinstance(value, list) else [value]
+
+
+def _array(column: list[Any], declared: str) -> Any:
+    column = [cell["b64"] if isinstance(cell, dict) and cell.keys() == {"b64"} else cell for cell in column]
+    with suppress(ValueError):
+        array = np.array(column)
+        if array.dtype.kind == "U":
+            return array.astype(object)
+        if array.dtype.kind in "biuf":
+            return array.astype(np.float32) if declared == "TYPE_FP32" and _is_exact(array) else array
+    return np.array([json.dumps(cell) for cell in column], dtype=object)
+
+
+def _is_exact(array: Any) -> bool:
+    return bool(array.dtype.kind == "f" and (array.astype(np.float32) == array).all())

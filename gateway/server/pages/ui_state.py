@@ -1,0 +1,58 @@
+"""What the live view is told. Counts are totals, from which the page works out rates."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from ...serving.served import ServedModel
+from ...version import __version__
+from ..access import SIDECAR_KEY_HEADER
+from ..service import Service
+
+WINDOW_SECONDS = 5.0
+
+
+class LiveState:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def read(self) -> dict[str, Any]:
+        service, now = self._service, monotonic()
+        models, is_sidecar = service.registry.all_versions(), not service.routes
+        state = "ready" if service.ready else "loading" if service.registry.loading else "not ready"
+        key_header = SIDECAR_KEY_HEADER if is_sidecar else "x-api-key"
+        return {
+            "now": now,
+            "version": __version__,
+            "state": "shutting down" if service.leaving else state,
+            "sidecar": is_sidecar,
+            "key_header": None if service.access.is_open else key_header,
+            "unrouted": dict(service.unrouted.errors),
+            "models": [self._describe(model, now) for model in models],
+        }
+
+    def _describe(self, model: ServedModel, now: float) -> dict[str, Any]:
+        snapshot, sizes = model.batcher.snapshot(), model.meter.batch_size.fold()
+        recent = model.meter.latency.recent(now - WINDOW_SECONDS)  # Its buckets are too wide for percentiles.
+        return {
+            "name": model.name,
+            "version": model.version,
+            "ready": model.ready,
+            "inputs": [spec.name for spec in model.signature.inputs],
+            "workers": snapshot.workers,
+            "restarts": model.meter.restarts,
+            "statuses": model.meter.statuses(),
+            "latency": np.percentile(recent, (50, 95, 99), method="higher").tolist() if len(recent) else None,
+            "queued": snapshot.queued + len(model.decoding),
+            "max_queue": model.options.max_queue,
+            "rows": sizes.sum,
+            "calls_by_size": sizes.counts.tolist(),  # Up to 1 row, 2, 4 and so on; the last has the rest.
+            "max_batch_size": model.options.max_batch_size,
+            "cap": snapshot.cap,
+            "call_cost": snapshot.call_cost,
+            "row_cost": snapshot.row_cost,
+            "curve": snapshot.curve,
+        }

@@ -1,0 +1,1 @@
+"""Internal: metrics, the access log and traces."""

@@ -1,0 +1,86 @@
+"""The models' meters and queues, as Prometheus metrics. All the work is done when they are scraped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from carpool.batching.limits import Snapshot
+
+from ...serving.served import ServedModel
+from ..service import Service
+
+_LABELS = ["model", "version"]
+
+_HISTOGRAMS = [
+    ("carpool_request_seconds", "From a request's arrival to its result.", "latency"),
+    ("carpool_queue_seconds", "From a request's arrival to the start of its call.", "queue_time"),
+    ("carpool_model_seconds", "Length of a model call.", "model_time"),
+    ("carpool_batch_size", "Rows in a model call.", "batch_size"),
+]
+
+_GAUGES: list[tuple[str, str, Callable[[ServedModel, Snapshot], float]]] = [
+    ("carpool_queue_depth", "Requests waiting.", lambda model, now: now.queued + len(model.decoding)),
+    ("carpool_queue_bytes", "Bytes held for waiting requests.", lambda _, now: now.queued_bytes),
+    ("carpool_running_requests", "Requests in a model call.", lambda _, now: now.running),
+    ("carpool_workers", "Workers that are up.", lambda _, now: now.workers),
+    ("carpool_model_ready", "1 if the model can answer.", lambda model, _: float(model.ready)),
+    ("carpool_batch_cap", "Most rows that the scheduler now puts in a call.", lambda _, now: now.cap),
+    ("carpool_call_cost_seconds", "Learned fixed cost of a call.", lambda _, now: now.call_cost),
+    ("carpool_row_cost_seconds", "Learned cost of each row.", lambda _, now: now.row_cost),
+]
+
+
+class ServiceCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._counters()
+        yield from self._histograms()
+        snapshots = [(model, model.batcher.snapshot()) for model in self._service.registry.all_versions()]
+        for name, meaning, read in _GAUGES:
+            gauge = GaugeMetricFamily(name, meaning, labels=_LABELS)
+            for model, snapshot in snapshots:
+                gauge.add_metric([model.name, model.version], read(model, snapshot))
+            yield gauge
+        retries = CounterMetricFamily(
+            "carpool_retries", "Extra calls made to isolate failures.", labels=_LABELS
+        )
+        for model, snapshot in snapshots:
+            retries.add_metric([model.name, model.version], snapshot.retries)
+        yield retries
+
+    def _counters(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("carpool_requests", "Requests ended.", labels=[*_LABELS, "status"])
+        restarts = CounterMetricFamily("carpool_worker_restarts", "Workers replaced.", labels=_LABELS)
+        for labels, meter in self._service.registry.meters.items():
+            for status, count in meter.statuses().items():
+                requests.add_metric([*labels, str(status)], count)
+            restarts.add_metric(labels, meter.restarts)
+        for status, count in self._service.unrouted.errors.items():
+            requests.add_metric(["", "", str(status)], count)
+        yield requests
+        yield restarts
+
+    def _histograms(self) -> Iterator[Metric]:
+        for name, meaning, attribute in _HISTOGRAMS:
+            family = HistogramMetricFamily(name, meaning, labels=_LABELS)
+            for labels, meter in self._service.registry.meters.items():
+                histogram = getattr(meter, attribute).fold()
+                bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+                buckets = list(zip(bounds, accumulate(histogram.counts.tolist()), strict=True))
+                family.add_metric(labels, buckets, histogram.sum)
+            yield family
+
+
+def metrics_registry(service: Service) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(ServiceCollector(service))
+    ProcessCollector(registry=registry)
+    return registry

@@ -1,0 +1,181 @@
+"""OpenTelemetry: a span for each inference request, and one for each call, linked to its requests.
+
+Spans are made once a request has ended, from its recorded times, so no context travels through the queue.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from time import monotonic, time_ns
+from typing import Any
+
+from msgspec import Struct
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.propagate import extract
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id
+
+from carpool.batching.ticket import Timing
+
+from ...errors import StartupError
+from ...logs import log
+from ...protocols.base import Ended
+from ...serving.served import ServedModel
+from ...version import __version__
+from .access_log import LONGEST_PATH
+from .observing import GRPC
+
+MOST_LINKS = 4096  # The SDK's own limit, 128, is less than one default batch.
+_SWEEP_SECONDS = 0.25
+_FLUSH_SECONDS = 3.0
+# These quote a malformed tracestate or baggage header, once for each request that has one.
+_TALKATIVE = ("opentelemetry.trace.span", "opentelemetry.baggage")
+
+
+class _Call(Struct):
+    span: Span
+    timing: Timing  # The latest: a generator's requests end one by one.
+
+
+class Tracer:
+    def __init__(self) -> None:
+        exports = _check_variables()
+        for name in _TALKATIVE:
+            logging.getLogger(name).setLevel(logging.ERROR)
+        try:
+            resource = _resource()
+            limits = SpanLimits(max_links=None if "OTEL_SPAN_LINK_COUNT_LIMIT" in os.environ else MOST_LINKS)
+            self._provider = TracerProvider(None, resource, shutdown_on_exit=False)
+            # A call is a trace of its own, kept whenever one of its requests is.
+            calls = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, span_limits=limits)
+            if exports:
+                processor = BatchSpanProcessor(OTLPSpanExporter())
+                self._provider.add_span_processor(processor)
+                calls.add_span_processor(processor)
+        except ValueError as error:
+            raise StartupError(f"otel: an OTEL_* variable cannot be used: {error}") from None
+        self._request_spans = self._provider.get_tracer("carpool", __version__)
+        self._call_spans = calls.get_tracer("carpool", __version__)
+        self._calls: dict[tuple[ServedModel, float], _Call] = {}  # By model and start.
+        self._sweeping: asyncio.TimerHandle | None = None
+
+    def record(self, ended: Ended) -> str | None:
+        """Returns the id of the request's trace, if that is kept."""
+        model, timing, now = ended.model, ended.timing, monotonic()
+        arrival = now if ended.arrival is None else ended.arrival
+        span = self._request_spans.start_span(
+            "infer" if model is None else f"infer {model.name}",
+            extract(ended.headers, Context()),
+            SpanKind.SERVER,
+            start_time=_wall_clock(arrival),
+        )
+        if not span.is_recording():
+            return None
+        span.set_attributes(_attributes(ended, arrival))
+        if ended.status >= 500:
+            span.set_status(StatusCode.ERROR)
+        if model is not None and timing is not None:
+            call = self._call(model, timing)
+            call.add_link(span.get_span_context())
+            span.add_link(call.get_span_context())
+        span.end(_wall_clock(now))
+        return format_trace_id(span.get_span_context().trace_id)
+
+    async def stop(self) -> None:
+        """A collector that is down may not hold up the exit."""
+        if self._sweeping is not None:
+            self._sweeping.cancel()
+        for key in list(self._calls):
+            self._end(key)
+        flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flushing.start()
+        await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)
+        if flushing.is_alive():
+            log.warning("the last spans were not exported: the collector does not answer")
+
+    def _call(self, model: ServedModel, timing: Timing) -> Span:
+        call = self._calls.get((model, timing.started))
+        if call is None:
+            span = self._call_spans.start_span(
+                f"batch {model.name}",
+                Context(),
+                attributes={**_naming(model), "carpool.batch_size": timing.rows},
+                start_time=_wall_clock(timing.started),
+            )
+            call = self._calls[model, timing.started] = _Call(span, timing)
+            if self._sweeping is None:
+                self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+        elif timing.ended > call.timing.ended:
+            call.timing = timing
+        return call.span
+
+    def _sweep(self) -> None:
+        """A call's span stays open for requests that end late: streams, and results being put together."""
+        now, self._sweeping = monotonic(), None
+        for key, call in list(self._calls.items()):
+            model, ended = key[0], call.timing.ended
+            may_run_on = model.signature.streams and (model.meter.last_call or 0) < ended
+            if now - ended > (model.timeout if may_run_on else _SWEEP_SECONDS):
+                self._end(key)
+        if self._calls:
+            self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    def _end(self, key: tuple[ServedModel, float]) -> None:
+        call = self._calls.pop(key)
+        call.span.end(_wall_clock(call.timing.ended))
+
+
+def _check_variables() -> bool:
+    """Whether spans are to be exported. What we cannot honour stops start-up."""
+    for name in ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
+        if protocol := os.environ.get(name):
+            if protocol != "http/protobuf":
+                raise StartupError(f"otel: {name} is {protocol!r}, but spans are sent only as http/protobuf")
+            break
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
+    if exporter not in ("otlp", "none"):
+        raise StartupError(f"otel: OTEL_TRACES_EXPORTER is {exporter!r}; expected otlp or none")
+    return exporter == "otlp"
+
+
+def _resource() -> Resource:
+    given = Resource.create()
+    if not str(given.attributes.get("service.name")).startswith("unknown_service"):
+        return given
+    return given.merge(Resource({"service.name": "carpool"}))
+
+
+def _attributes(ended: Ended, arrival: float) -> dict[str, Any]:
+    timing = ended.timing
+    attributes: dict[str, Any] = {"carpool.status": ended.status}
+    if ended.method == GRPC:
+        attributes["rpc.system"] = "grpc"
+    else:
+        attributes["http.request.method"] = ended.method
+        attributes["http.response.status_code"] = ended.status
+        attributes["url.path"] = ended.path[:LONGEST_PATH]
+    if ended.model is not None:
+        attributes |= _naming(ended.model)
+    if ended.request_id is not None:
+        attributes["carpool.request_id"] = ended.request_id
+    if ended.rows is not None:
+        attributes["carpool.rows"] = ended.rows
+    if timing is not None:
+        attributes["carpool.batch_size"] = timing.rows
+        attributes["carpool.queue_ms"] = round((timing.started - arrival) * 1000, 3)
+    return attributes
+
+
+def _naming(model: ServedModel) -> dict[str, str]:
+    return {"carpool.model": model.name, "carpool.version": model.version}
+
+
+def _wall_clock(moment: float) -> int:
+    return time_ns() + round((moment - monotonic()) * 1e9)

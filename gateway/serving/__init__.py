@@ -1,0 +1,1 @@
+"""Internal: the models in service, and a request's way into their queues and back."""

@@ -1,0 +1,189 @@
+"""From a target to warm models: find what it declares, start workers, load and warm up."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Struct, structs
+
+from carpool.batching.ticket import Ticket
+from carpool.handlers.contract import BodyHints, Decoded
+from carpool.handlers.errors import BadInput
+from carpool.handlers.forms import ReplyForm
+
+from ..config.options import ModelOptions
+from ..config.settings import Settings
+from ..config.targets import Target, check_name
+from ..errors import StartupError
+from ..logs import log
+from ..runners.placement import Needs, check_placement, place_for
+from ..runners.pool import Pool
+from ..runners.replica import Replica
+from ..worker.host import Load, Loaded, Open
+from .job import Inference, Job, Terms, submit
+from .meter import Meter
+from .served import ServedModel, input_limits
+
+Result = TypeVar("Result")
+
+
+class Launched(Struct):
+    target: Target
+    models: list[ServedModel]
+    files: set[str]  # A change to one of these calls for a reload.
+
+
+class Launch:
+    """One target's start. If any part of it fails, nothing of it is left running."""
+
+    def __init__(
+        self, target: Target, settings: Settings, meter_for: Callable[[str, str], Meter], in_process: bool
+    ) -> None:
+        self._target = target
+        self._settings = settings
+        self._meter_for = meter_for
+        self._place = place_for(target, settings.server, in_process)
+        self._early = settings.model_options(target, target.name or "", {})  # All but the decorator's.
+        self._launched = Launched(target, [], {target.source})
+        self._unassigned: set[Replica] = set()
+        self._running: set[Pool] = set()
+
+    async def run(self) -> Launched:
+        try:
+            await self._start_models()
+        except BaseException as error:
+            await asyncio.gather(*(model.stop() for model in self._launched.models))
+            await self._place.close()
+            if isinstance(error, StartupError | OSError):
+                raise StartupError(f"cannot load {self._target}: {error}") from None
+            raise
+        finally:
+            await asyncio.gather(*(replica.stop() for replica in list(self._unassigned)))
+        return self._launched
+
+    async def _start_models(self) -> None:
+        target = self._target
+        code = Path(target.source).read_bytes() if target.kind == "file" else None
+        search_path = [str(Path(entry).absolute()) for entry in sys.path]
+        self._opening = Open(target, code, self._early.init, search_path, self._settings.server.reload)
+        self._began = time.monotonic()
+        needs = self._place.needs(self._early, 0)
+        first, declared = await self._open(needs)
+        self._unassigned.add(first)
+        if target.name is not None and len(declared) > 1:
+            raise StartupError(f"it has several models ({', '.join(declared)}): pick one as {target}:NAME")
+        scout: Replica | None = first
+        starts = []
+        for attribute, own in declared.items():
+            name = check_name(target.name or own["name"])
+            options = self._settings.model_options(target, name, own)
+            check_placement(name, options, self._settings.server)
+            # The worker that did the finding can serve, if the decorator asked for nothing else.
+            fits = self._place.needs(options, 0) == needs
+            starts.append((name, options, Load(attribute, options.init), scout if fits else None))
+            scout = None if fits else scout
+        if scout is not None:
+            await scout.stop()
+        await all_or_none(self._start_model(*start) for start in starts)
+
+    async def _start_model(self, name: str, options: ModelOptions, load: Load, scout: Replica | None) -> None:
+        async def first_in(slot: int) -> tuple[Replica, Loaded]:
+            replica, loaded = await self._load(options, slot, load, None if slot else scout)
+            self._unassigned.add(replica)
+            return replica, loaded
+
+        async def replace(slot: int) -> Replica:
+            replica, loaded = await self._load(options, slot, load)
+            if (loaded.signature.inputs, loaded.signature.context) != (signature.inputs, signature.context):
+                await replica.stop()
+                raise StartupError("its inputs have changed on disk; reload the server with SIGHUP")
+            return replica
+
+        started = await all_or_none(first_in(slot) for slot in range(options.workers))
+        signature = started[0][1].signature
+        meter = self._meter_for(name, str(options.version))
+        model = ServedModel(name, options, signature, input_limits(self._settings.server), meter)
+        model.workers = pool = Pool(name, options, model.batcher, meter, replace, self._model_stopped)
+        self._running.add(pool)
+        self._launched.models.append(model)
+        for slot, (replica, loaded) in enumerate(started):
+            self._unassigned.discard(replica)
+            self._launched.files.update(loaded.files)
+            pool.keep(slot, replica, time.monotonic() - self._began)
+        await warm_up(model)
+        pool.start_scaling()
+
+    async def _open(self, needs: Needs) -> tuple[Replica, dict[str, dict[str, Any]]]:
+        server = self._settings.server
+        logging = {"CARPOOL_LOG_FORMAT": server.log_format, "CARPOOL_LOG_LEVEL": server.log_level}
+        replica = await self._place.start(
+            structs.replace(needs, environment={**needs.environment, **logging})
+        )
+        return replica, await _ask_or_stop(replica, self._opening)
+
+    async def _model_stopped(self, pool: Pool) -> None:
+        self._running.discard(pool)
+        if not self._running:
+            await self._place.close()
+
+    async def _load(
+        self, options: ModelOptions, slot: int, load: Load, replica: Replica | None = None
+    ) -> tuple[Replica, Loaded]:
+        if replica is None:
+            replica, _ = await self._open(self._place.needs(options, slot))
+        return replica, await _ask_or_stop(replica, load)
+
+
+async def warm_up(model: ServedModel) -> None:
+    if model.options.example is None:
+        return
+    try:
+        parameters = model.parameters.encode({})
+    except BadInput as error:
+        log.info("%s: no warm-up, since its %s", model.name, error)
+        return
+    try:
+        example = await asyncio.to_thread(decode_example, model)
+    except BadInput as error:
+        raise StartupError(f"the example of {model.name!r} is not a valid input: {error}") from None
+    inference = Inference(model, example, ReplyForm(), Terms(), parameters)
+
+    def make_ticket() -> Ticket:
+        return submit(Job, inference, time.monotonic(), 0, None, queued=False)
+
+    if failure := await model.batcher.warm_up(make_ticket):
+        cause = failure.detail if isinstance(failure.detail, str) else failure.message
+        raise StartupError(f"{model.name!r} fails on its own example: {cause}")
+
+
+def decode_example(model: ServedModel) -> Decoded:
+    example = model.options.example
+    if isinstance(example, bytes):
+        return model.decoder.reader(BodyHints("application/octet-stream"))(example)
+    return model.decoder.from_value(example, model.hints)
+
+
+async def all_or_none(steps: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Like `gather`, but the first failure cancels the rest, and waits for them to clean up."""
+    tasks = [asyncio.ensure_future(step) for step in steps]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+async def _ask_or_stop(replica: Replica, message: Open | Load) -> Any:
+    try:
+        return await replica.ask(message)
+    except BaseException:
+        await replica.stop()
+        raise

@@ -1,0 +1,283 @@
+"""The models that a server holds, and how they are swapped with no request lost."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import structs
+
+from ..config.folder import OPTIONS_FILE
+from ..config.options import ModelOptions, unknown
+from ..config.settings import Settings
+from ..config.targets import Target
+from ..errors import HttpError, StartupError
+from ..logs import log
+from .catalogue import Catalogue, Listing, inspect_folders
+from .decoding import DecodeQueue
+from .launching import Launch, Launched, all_or_none
+from .meter import Meter
+from .served import ServedModel, Watcher, input_limits
+
+MAX_IDLE_METERS = 32
+ANY_CODE = "*.py"  # As a watched file's name.
+
+Step = tuple[list[Target], list[Hashable]]  # What to load, and the identities of what to take out.
+
+_NOT_RELOADED = "not reloaded, so the old version keeps serving: %s"
+
+
+class Registry:
+    def __init__(self, settings: Settings, in_process: bool = False) -> None:
+        """With `in_process`, models run on threads instead of in worker processes."""
+        self.settings = settings
+        self.limits = input_limits(settings.server)
+        self.loading = True
+        self.load_began = time.time_ns()  # A file that is newer may have been read before it changed.
+        self.launched: dict[Hashable, Launched] = {}  # By `Target.identity`.
+        self.meters: dict[tuple[str, str], Meter] = {}  # By name and version.
+        self.catalogue = Catalogue()
+        self.deciding = asyncio.Lock()  # Held from reading the catalogue until the swap that follows from it.
+        self.on_change: list[Callable[[], None]] = []
+        self.watchers: list[Watcher] = []  # Given to every model.
+        # For protocols in which only the body names the model.
+        defaults = ModelOptions(**settings.overrides)
+        self.decoding = DecodeQueue(defaults)
+        self.timeout = defaults.timeout_ms / 1000
+        self._in_process = in_process
+        self._versions: dict[str, dict[str, ServedModel]] = {}  # The default comes last.
+        self.retiring: dict[ServedModel, asyncio.Task[None]] = {}
+        self._changing = asyncio.Lock()
+        self._reloading: asyncio.Task[None] | None = None
+        self._due: set[str] | None = set()  # Changed files that no reload has yet dealt with; None for all.
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        """Each model's default version."""
+        return (next(reversed(versions.values())) for versions in list(self._versions.values()))
+
+    def all_versions(self) -> list[ServedModel]:
+        return [model for versions in self._versions.values() for model in versions.values()]
+
+    def versions(self, name: str) -> list[str]:
+        return list(self._versions.get(name, ()))
+
+    def find(self, name: str, version: str | None = None) -> ServedModel:
+        versions = self._versions.get(name)
+        if versions is None:
+            if self.loading:
+                raise HttpError(503, "the models are still loading")
+            if name in self.catalogue.unloaded:
+                raise HttpError(404, f"model {name!r} has been unloaded")
+            known = ", ".join(list(self._versions)[:20]) or "none"
+            raise HttpError(404, f"no model named {name[:100]!r}; this server has: {known}")
+        if version is None:
+            return next(reversed(versions.values()))
+        if version not in versions:
+            raise HttpError(
+                404, f"model {name!r} has no version {version[:100]!r}; it has: {', '.join(versions)}"
+            )
+        return versions[version]
+
+    def find_labelled(self, name: str, label: str) -> ServedModel:
+        self.find(name)
+        targets = (self.launched[identity].target for identity in self.identities(name))
+        labels = {known: target.version for target in targets for known in target.version_labels}
+        if label not in labels:
+            known = ", ".join(labels) or "none"
+            raise HttpError(404, f"model {name!r} has no version label {label[:100]!r}; it has: {known}")
+        return self.find(name, labels[label])
+
+    def sole(self) -> ServedModel | None:
+        return next(iter(self)) if len(self._versions) == 1 else None
+
+    @property
+    def ready(self) -> bool:
+        return not self.loading and all(model.ready for model in self.all_versions())
+
+    async def start(self) -> None:
+        inspect_folders(self.settings)
+        wanted = self.catalogue.wanted(self.settings)
+        for error in wanted.broken.values():
+            raise error
+        await self.load(wanted.targets)
+        for name in self.settings.options_by_name:
+            if name not in self._versions:
+                raise unknown("model", name, self._versions, f"[models.{name}] has no target")
+        self.loading = False
+        self._changed()
+
+    async def load(
+        self,
+        targets: Iterable[Target],
+        replacing: Iterable[Hashable] = (),
+        check: Callable[[ServedModel], None] = lambda model: None,
+    ) -> None:
+        """Start these targets, then swap them in all at once. If one fails, nothing changes.
+
+        Each replaces its own earlier self, and `replacing` names other targets to take out.
+        `check` sees each model before the swap, and may raise.
+        """
+        fresh: list[Launched] = []
+
+        async def launch(target: Target) -> None:
+            fresh.append(launched := await self._launch(target))
+            if target.version is not None:
+                launched.files.add(str(Path(target.workdir or "").parent / OPTIONS_FILE))
+            for model in launched.models:
+                check(model)
+
+        async with self._changing:
+            wanted = {target.identity: target for target in targets}
+            try:
+                await all_or_none(map(launch, wanted.values()))
+                fresh.sort(key=lambda launched: list(wanted).index(launched.target.identity))
+                gone = set(replacing) - wanted.keys()
+                kept = {identity: old for identity, old in self.launched.items() if identity not in gone}
+                self._install(kept | {launched.target.identity: launched for launched in fresh})
+            except BaseException:
+                stops = asyncio.gather(*(model.stop() for launched in fresh for model in launched.models))
+                await asyncio.shield(stops)
+                raise
+            finally:
+                self._forget_meters()
+
+    async def reload(self, changed: set[str] | None = None) -> None:
+        """Load again every target, or those that use the changed files. A broken one keeps its old self.
+
+        A reload that is still under way gives way to this one, so a version that hangs cannot block its fix.
+        """
+        self._due = None if changed is None or self._due is None else self._due | changed
+        if (earlier := self._reloading) is not None and not earlier.done() and not earlier.cancelling():
+            earlier.cancel()
+        self._reloading = task = asyncio.create_task(self._reload(self._due))
+        try:
+            await task
+        except asyncio.CancelledError:
+            if self._reloading is task:
+                raise
+        finally:
+            if self._reloading is task:
+                self._due = set()
+
+    async def _reload(self, changed: set[str] | None) -> None:
+        async with self.deciding:
+            try:
+                settings = self.settings.read_again()
+                wanted = self.catalogue.wanted(settings)
+            except StartupError as error:
+                log.error(_NOT_RELOADED, error)
+                return
+            self.settings, self.load_began = settings, time.time_ns()
+            for problem in wanted.broken.values():
+                log.error(_NOT_RELOADED, problem)
+            everything = changed is None or not changed.isdisjoint(settings.files)
+            for targets, replacing in self._steps(wanted, None if everything else changed):
+                try:
+                    await self.load(targets, replacing)
+                except StartupError as error:
+                    log.error(_NOT_RELOADED, error)
+                    self._watch_neighbours(targets)
+                else:
+                    log.info("reloaded %s", ", ".join(map(str, targets)) or "the configuration")
+
+    def _watch_neighbours(self, targets: list[Target]) -> None:
+        """The fault may lie in a module that the old version never imported."""
+        for target in targets:
+            if (old := self.launched.get(target.identity)) is not None:
+                old.files |= {
+                    str(Path(file).with_name(ANY_CODE)) for file in old.files if file.endswith(".py")
+                }
+
+    def identities(self, name: str) -> list[Hashable]:
+        """Of the targets that serve this model."""
+        return [key for key, one in self.launched.items() if any(model.name == name for model in one.models)]
+
+    def separate(self, name: str) -> None:
+        """Give this model a target of its own, so that the others from its file are not swapped with it."""
+        for identity in self.identities(name):
+            whole = self.launched[identity]
+            target, models = whole.target, whole.models
+            if target.name is None:
+                self.catalogue.members[identity] = [
+                    (model.name if len(models) > 1 else target.attribute, model.name) for model in models
+                ]
+                del self.launched[identity]
+                for part, model in zip(self.catalogue.named_parts(target), models, strict=True):
+                    self.launched[part.identity] = structs.replace(whole, target=part, models=[model])
+
+    async def drain(self) -> None:
+        await self.decoding.settled()
+        await asyncio.gather(*(model.drain() for model in [*self.all_versions(), *self.retiring]))
+
+    async def stop(self) -> None:
+        self.decoding.close()
+        await asyncio.gather(*(model.stop() for model in [*self.all_versions(), *self.retiring]))
+        await asyncio.gather(*self.retiring.values())
+
+    def meter_for(self, name: str, version: str) -> Meter:
+        return self.meters.get((name, version)) or self.meters.setdefault((name, version), Meter())
+
+    async def _launch(self, target: Target) -> Launched:
+        if target.kind == "upstream":
+            from .upstream_model import launch_upstream
+
+            return await launch_upstream(target, self.settings, self.meter_for)
+        return await Launch(target, self.settings, self.meter_for, self._in_process).run()
+
+    def _steps(self, wanted: Listing, changed: set[str] | None) -> list[Step]:
+        """Swaps that succeed or fail apart. A repository model's versions change together."""
+        now: dict[Hashable, Target] = {target.identity: target for target in wanted.targets}
+        # Targets that come and go are one step, the first, since a name may pass from one to another.
+        steps: dict[Hashable, Step] = {None: ([], [])}
+        for identity, old in self.launched.items():
+            if identity not in now and old.target.name not in wanted.broken:
+                steps.setdefault(old.target.version and old.target.name, ([], []))[1].append(identity)
+        for identity, target in now.items():
+            current = self.launched.get(identity)
+            if current is None or changed is None or current.files & changed:
+                key = target.name if target.version else None if current is None else identity
+                steps.setdefault(key, ([], []))[0].append(target)
+        return [step for step in steps.values() if any(step)]
+
+    def _forget_meters(self) -> None:
+        """Those of the last few models to go are kept, so that their final counts are still scraped."""
+        in_use = {(model.name, model.version) for model in [*self.all_versions(), *self.retiring]}
+        for key in in_use & self.meters.keys():
+            self.meters[key] = self.meters.pop(key)
+        for key in [key for key in self.meters if key not in in_use][:-MAX_IDLE_METERS]:
+            del self.meters[key]
+
+    def _install(self, launched: dict[Hashable, Launched]) -> None:
+        versions: dict[str, dict[str, ServedModel]] = {}
+        models = [model for one in launched.values() for model in one.models]
+        for model in models:
+            if versions.setdefault(model.name, {}).setdefault(model.version, model) is not model:
+                raise StartupError(f"two models are named {model.name!r}: rename one, as in NAME=TARGET")
+        old = set(self.all_versions())
+        self.launched = launched
+        self._versions = {
+            name: dict(sorted(found.items(), key=_version_order)) for name, found in versions.items()
+        }
+        for model in set(models) - old:
+            model.watchers += self.watchers
+        for model in old - set(models):
+            self.retiring[model] = asyncio.create_task(self._retire(model))
+        self._changed()
+
+    async def _retire(self, model: ServedModel) -> None:
+        with suppress(asyncio.CancelledError):
+            await self.decoding.settled()
+            await model.drain()
+        await model.stop()
+        del self.retiring[model]
+
+    def _changed(self) -> None:
+        for listener in self.on_change:
+            listener()
+
+
+def _version_order(item: tuple[str, ServedModel]) -> list[tuple[int, str]]:
+    return [(len(part), part) for part in item[0].split(".")]

@@ -1,0 +1,186 @@
+"""Lists, loads and unloads models by name, for the HTTP and gRPC repository calls."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, structs
+
+from ..config.targets import check_name
+from ..errors import HttpError, StartupError
+from ..logs import log
+from .catalogue import Choice, Listing, chosen_targets
+from .registry import Registry
+from .triton_config import Override, read_override
+from .uploads import Upload
+
+if TYPE_CHECKING:
+    from ..config.options import Permission
+
+_FILE = "file:"
+# With these, a ready-made model would fetch or run what nobody put in the repository.
+_BRING_CODE = frozenset({"trust_remote_code", "revision", "providers"})
+
+
+class Entry(Struct, frozen=True):
+    name: str
+    version: str  # Empty if it is not known.
+    state: str  # READY, UNAVAILABLE, LOADING or UNLOADING.
+    reason: str = ""
+
+
+class Repository:
+    """Every refusal is an `HttpError`."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._catalogue = registry.catalogue
+
+    def index(self, ready_only: bool = False) -> list[Entry]:
+        entries = {}
+        for model in self._registry.all_versions():
+            state = ("READY", "") if model.ready else ("UNAVAILABLE", "it has no working worker")
+            entries[model.name, model.version] = Entry(model.name, model.version, *state)
+        if ready_only:
+            return [entry for entry in entries.values() if entry.state == "READY"]
+        for model in self._registry.retiring:
+            entries.setdefault((model.name, model.version), Entry(model.name, model.version, "UNLOADING"))
+        offered, listed = self._offered(), {name for name, _ in entries}
+        for target in offered.targets:
+            if target.name is not None and (target.version or target.name not in listed):
+                version = target.version or ""
+                entries.setdefault(
+                    (target.name, version), Entry(target.name, version, *self._idle(target.name))
+                )
+        for name in offered.broken.keys() - listed:
+            entries[name, ""] = Entry(name, "", "UNAVAILABLE", "its folder is not valid; a load says why")
+        return sorted(entries.values(), key=lambda entry: (entry.name, len(entry.version), entry.version))
+
+    async def load(
+        self, name: str, parameters: Mapping[str, Any], permit: Callable[[Permission], None]
+    ) -> None:
+        """Load a model, or load it again. Until it is warm, and if it fails, its old self keeps serving."""
+        permit("control")
+        files = {key[len(_FILE) :]: value for key, value in parameters.items() if key.startswith(_FILE)}
+        init = {
+            key: value for key, value in parameters.items() if key != "config" and not key.startswith(_FILE)
+        }
+        if files or "config" in parameters or not _BRING_CODE.isdisjoint(init):
+            permit("model_upload")
+        self._check_started()
+        try:
+            override = read_override(parameters.get("config"), name)
+        except StartupError as error:
+            raise HttpError(400, str(error)) from None
+        options = dict(override.choice.options)
+        if init:
+            options["init"] = options.get("init", {}) | init
+        async with self._registry.deciding:
+            upload = await self._receive(name, files) if files else None
+            self._catalogue.loading = name
+            try:
+                await self._load(
+                    name, structs.replace(override.choice, options=options, upload=upload), override
+                )
+            except BaseException:
+                self._remove_when_unused(upload)
+                raise
+            finally:
+                self._catalogue.loading = None
+        log.info("loaded %s", name)
+
+    async def unload(self, name: str) -> None:
+        """Requests that the model has accepted are still answered. The caller has checked for "control"."""
+        self._check_started()
+        registry, catalogue = self._registry, self._catalogue
+        async with registry.deciding:
+            registry.separate(name)
+            is_offered = _has(await asyncio.to_thread(self._offered), name)
+            if not is_offered and not registry.versions(name):
+                raise _unknown(name)
+            await registry.load([], registry.identities(name))
+            self._remove_when_unused(catalogue.choices.pop(name, Choice()).upload)
+            catalogue.failed.discard(name)
+            if is_offered:
+                catalogue.unloaded.add(name)
+        log.info("unloaded %s", name)
+
+    async def _load(self, name: str, choice: Choice, override: Override) -> None:
+        registry, catalogue = self._registry, self._catalogue
+        registry.separate(name)
+        offered = await asyncio.to_thread(self._offered)
+        earlier = catalogue.choices.get(name, Choice()).upload
+        if choice.upload is None and not _has(offered, name):
+            choice = structs.replace(choice, upload=earlier)
+        try:
+            targets = await asyncio.to_thread(chosen_targets, name, choice, offered)
+            if not targets:
+                raise _unknown(name)
+            if "init" in choice.options and targets[0].kind == "upstream":
+                raise StartupError("it runs on another server, so it takes no load-time parameters")
+            override.check_targets(targets)
+            await registry.load(targets, registry.identities(name), override.check_model)
+        except StartupError as error:
+            log.error("%s was not loaded: %s", name, error)
+            if _has(offered, name):
+                catalogue.failed.add(name)
+            raise HttpError(400, f"model {name!r} was not loaded: {_without_traceback(error)}") from None
+        catalogue.choices[name] = choice
+        catalogue.unloaded.discard(name)
+        catalogue.failed.discard(name)
+        if earlier is not choice.upload:
+            self._remove_when_unused(earlier)
+
+    async def _receive(self, name: str, files: Mapping[str, Any]) -> Upload:
+        try:
+            check_name(name)
+        except StartupError as error:
+            raise HttpError(400, str(error)[:400]) from None
+        choices = self._catalogue.choices
+        others = [choice.upload for other, choice in choices.items() if choice.upload and other != name]
+        return await asyncio.to_thread(Upload, name, files, others)
+
+    def _remove_when_unused(self, upload: Upload | None) -> None:
+        if upload is not None:
+            name = upload.folder.name
+            retiring = [task for model, task in self._registry.retiring.items() if model.name == name]
+            asyncio.gather(*retiring, return_exceptions=True).add_done_callback(lambda _: upload.remove())
+
+    def _offered(self) -> Listing:
+        try:
+            return self._catalogue.offered(self._registry.settings)
+        except StartupError as error:
+            log.error("%s", error)
+            raise HttpError(503, "the repository's folder cannot be read") from None
+
+    def _idle(self, name: str) -> tuple[str, str]:
+        """The state and reason of a version that is not serving."""
+        if self._registry.loading or name == self._catalogue.loading:
+            return "LOADING", ""
+        if name in self._catalogue.failed:
+            return "UNAVAILABLE", "the last load failed; the log says why"
+        return "UNAVAILABLE", "unloaded" if name in self._catalogue.unloaded else "not loaded"
+
+    def _check_started(self) -> None:
+        if self._registry.loading:
+            raise HttpError(503, "the models are still loading")
+
+
+def repository_of(registry: Registry) -> Repository:
+    return Repository(registry)
+
+
+def _has(listing: Listing, name: str) -> bool:
+    return name in listing.broken or any(target.name == name for target in listing.targets)
+
+
+def _unknown(name: str) -> HttpError:
+    return HttpError(404, f"no model named {name[:100]!r} is in the repository or was given at start-up")
+
+
+def _without_traceback(error: StartupError) -> str:
+    """A traceback's frames are the lines that are indented."""
+    lines = [line for line in str(error).splitlines() if line and not line.startswith((" ", "Traceback"))]
+    return " ".join(line.rstrip() for line in lines)[:2000]

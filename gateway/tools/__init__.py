@@ -1,0 +1,1 @@
+"""Internal: what `run`, `check` and `bench` do."""

@@ -1,0 +1,140 @@
+"""One model, started in a worker as a server would start it, for as long as a command needs it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import sys
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TextIO
+
+from msgspec import Struct, structs
+
+from carpool.handlers.contract import Decoded
+from carpool.handlers.errors import BadInput, MissingExtra
+from carpool.handlers.forms import ReplyForm
+
+from ..config.options import unknown
+from ..config.settings import load_settings
+from ..config.targets import Target
+from ..errors import Failed, StartupError
+from ..logs import configure_logging
+from ..serving.catalogue import inspect_folders
+from ..serving.job import Answer, AwaitedJob, Inference, Terms, submit
+from ..serving.registry import Registry
+from ..serving.served import ServedModel
+from .sources import Source, Unreadable
+
+# Nobody waits on a socket and the command paces itself, so nothing is refused or expires in the queue.
+_UNHURRIED = {"max_queue": 1 << 30, "max_queue_bytes": 1 << 60}
+_NO_DEADLINE = 1e9
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+class Problem(Struct):
+    """Why an input, or a row of it, has no result."""
+
+    message: str
+
+
+class Session:
+    def __init__(self, model: ServedModel, parameters: Iterable[str]) -> None:
+        self.model = model
+        model.timeout = _NO_DEADLINE  # A call that is stuck still ends at `call_timeout_ms`.
+        pairs = [text.partition("=") for text in parameters]
+        if not all(equals for _, equals, _ in pairs):
+            raise StartupError("--parameter is given as NAME=VALUE")
+        try:
+            values = model.parameters.read_query((name, value) for name, _, value in pairs)
+            self._parameters = model.parameters.encode(values)
+        except BadInput as error:
+            raise StartupError(f"{error} (--parameter NAME=VALUE)") from None
+
+    async def decode(self, source: Source) -> Decoded | Problem:
+        try:
+            return await asyncio.to_thread(source.decode, self.model)
+        except (Unreadable, BadInput, MissingExtra) as error:
+            return Problem(str(error))
+        except Exception as error:  # Whatever one file does, the rest go on.
+            return Problem(f"{type(error).__name__}: {error}")
+
+    def submit(self, decoded: Decoded, form: ReplyForm) -> asyncio.Future[Answer]:
+        """Queues at once, so that requests submitted with no `await` between them can share a call."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        inference = Inference(self.model, decoded, form, Terms(), self._parameters)
+        submit(AwaitedJob, inference, time.monotonic(), 0, future)
+        return future
+
+
+async def outcome(future: asyncio.Future[Answer]) -> Answer | Problem:
+    try:
+        return await future
+    except Failed as error:
+        detail = error.failure.detail  # The model is the user's own, so the cause is theirs to see.
+        return Problem(
+            f"{error}: {detail.splitlines()[-1]}" if detail and type(detail) is str else str(error)
+        )
+
+
+@asynccontextmanager
+async def open_session(
+    target: str, name: str | None, parameters: Iterable[str], options: Mapping[str, Any]
+) -> AsyncIterator[Session]:
+    settings = load_settings([target], {**options, **_UNHURRIED})
+    if (
+        settings.server.ray is None
+    ):  # What a model would reserve on a cluster is no reason not to try it here.
+        settings.overrides |= {"cpus": None, "gpus": 0}
+    configure_logging(options.get("log_level", "warning"))
+    registry = Registry(settings)
+    try:
+        await registry.load(_needed(registry, name))
+        models = {model.name: model for model in registry}
+        _check_choice(list(models), name)
+        yield Session(models[name or next(iter(models))], parameters)
+    finally:
+        await registry.stop()
+
+
+def _needed(registry: Registry, name: str | None) -> list[Target]:
+    """Only the chosen model and, of a repository, only its highest version."""
+    inspect_folders(registry.settings)
+    wanted = registry.catalogue.wanted(registry.settings)
+    for broken, error in wanted.broken.items():
+        if name in (None, broken):
+            raise error
+    by_name = {target.name: target for target in wanted.targets}
+    if None not in by_name:
+        _check_choice([known for known in by_name if known], name)
+    elif name is not None and len(wanted.targets) == 1 and by_name[None].attribute is None:
+        return [structs.replace(by_name[None], attribute=name)]
+    return [by_name[name]] if name in by_name else list(by_name.values())
+
+
+def _check_choice(names: list[str], name: str | None) -> None:
+    if not names:
+        raise StartupError("the target has no model")
+    if name is None and len(names) > 1:
+        raise StartupError(f"the target has several models ({', '.join(names)}): pick one with --model")
+    if name is not None and name not in names:
+        raise unknown("model", name, names, "--model")
+
+
+@contextmanager
+def private_stdout() -> Iterator[TextIO]:
+    """Standard output for results alone. What the model prints goes to standard error."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8", errors="backslashreplace") as results:
+        os.dup2(2, 1)
+        try:
+            yield results
+        finally:
+            os.dup2(results.fileno(), 1)
+
+
+def one_line(text: str) -> str:
+    """With its line breaks and terminal codes spelt out."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

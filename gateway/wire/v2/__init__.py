@@ -1,0 +1,1 @@
+"""Internal: the Open Inference Protocol's messages and tensors."""

@@ -1,0 +1,1 @@
+"""Internal: all that runs beside the model. It never imports the front."""
