@@ -13,7 +13,7 @@ from msgspec import Struct
 from carpool.batching.ticket import Failure, Timing
 from carpool.handlers.errors import BadInput
 
-from ..serving.job import Inference, Terms
+from ..serving.job import Inference, RequestOptions
 from ..serving.served import ServedModel
 from ..wire.http import Headers, Reply, error_reply
 
@@ -61,7 +61,7 @@ class Protocol(ABC):
         """`place` holds the route's path parameters."""
 
     @abstractmethod
-    def parse(self, body: bytes, terms: Terms) -> Inference: ...
+    def parse(self, body: bytes, options: RequestOptions) -> Inference: ...
 
     @abstractmethod
     def render(self, inference: Inference, result: Any) -> Reply: ...
@@ -93,13 +93,15 @@ class Route:
         self.pattern = re.compile(re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[^/]+)", re.escape(path)))
 
 
-def read_terms(headers: Headers, query: str = "", path: str = "", client: str | None = None) -> Terms:
+def read_options(
+    headers: Headers, query: str = "", path: str = "", client: str | None = None
+) -> RequestOptions:
     request_id, timeout, priority = map(headers.get, ("x-request-id", "x-timeout-ms", "x-priority"))
     if request_id is not None and not is_request_id(request_id):
         raise BadInput(f"x-request-id must be at most {MAX_REQUEST_ID_CHARS} printable ASCII characters")
     level = 0 if priority is None else read_priority(priority)
     seconds = None if timeout is None else read_timeout(timeout)
-    return Terms(request_id or None, seconds, level, None, headers, query, path, client)
+    return RequestOptions(request_id or None, seconds, level, None, headers, query, path, client)
 
 
 def given_id(headers: Headers) -> str | None:

@@ -30,7 +30,7 @@ CALLER_LEFT = 499
 _throttle = Throttle()
 
 
-class Terms(Struct, frozen=True, gc=False):
+class RequestOptions(Struct, frozen=True, gc=False):
     """What a caller says about a request, apart from its input."""
 
     id: str | None = None
@@ -49,7 +49,7 @@ class Inference(Struct, gc=False):
     model: ServedModel
     decoded: Decoded
     form: ReplyForm
-    terms: Terms
+    options: RequestOptions
     parameters: str = ""  # From `model.parameters.encode`.
     streams: bool = False  # Send each chunk as it is made. Otherwise a generator's chunks are gathered.
     state: Any = None  # What the protocol needs in order to render the result.
@@ -94,7 +94,7 @@ class Job(Ticket, eq=False):
         status = status_of(failure)
         if failure.cause is Cause.MODEL:
             _give_id(self.inference)
-        self.deliver_error(status, for_caller(failure, self.inference.model.name, self.inference.terms.id))
+        self.deliver_error(status, for_caller(failure, self.inference.model.name, self.inference.options.id))
         self._end_with(status)
 
     def cancel(self) -> None:
@@ -149,8 +149,8 @@ def submit(
     kind: type[SomeJob], inference: Inference, arrival: float, nbytes: int, receiver: Any, queued: bool = True
 ) -> SomeJob:
     """Make a request's job and, if `queued`, queue it. A refusal is delivered before this returns."""
-    model, decoded, terms = inference.model, inference.decoded, inference.terms
-    rows, timeout = decoded.rows, terms.timeout
+    model, decoded, options = inference.model, inference.decoded, inference.options
+    rows, timeout = decoded.rows, options.timeout
     job = kind(
         (decoded.data, rows, decoded.single, inference.form, None),
         rows,
@@ -159,11 +159,11 @@ def submit(
         arrival + (model.timeout if timeout is None or timeout > model.timeout else timeout),
         decoded.nbytes or nbytes,
         decoded.length,
-        terms.priority,
+        options.priority,
         inference=inference,
         receiver=receiver,
     )
-    if inference.parameters or model.wants_context or inference.streams or terms.sequence is not None:
+    if inference.parameters or model.wants_context or inference.streams or options.sequence is not None:
         _add_particulars(job)
     if queued:
         model.batcher.submit(job)
@@ -172,7 +172,7 @@ def submit(
 
 def _add_particulars(job: Job) -> None:
     inference = job.inference
-    model, sequence = inference.model, inference.terms.sequence
+    model, sequence = inference.model, inference.options.sequence
     if inference.parameters:
         job.key = (inference.parameters, job.key)
     if inference.parameters or model.wants_context or inference.streams:
@@ -228,13 +228,13 @@ def for_caller(failure: Failure, model: str, request_id: str | None) -> Failure:
 
 def _give_id(inference: Inference) -> None:
     """So that the model, the log and the caller know the request by one name."""
-    if inference.terms.id is None:
-        inference.terms = structs.replace(inference.terms, id=uuid.uuid4().hex)
+    if inference.options.id is None:
+        inference.options = structs.replace(inference.options, id=uuid.uuid4().hex)
 
 
 def _context(inference: Inference) -> Context:
     _give_id(inference)
-    terms = inference.terms
+    options = inference.options
     names = (name.lower() for name in inference.model.options.headers)
-    headers = {name: value for name in names if (value := terms.headers.get(name)) is not None}
-    return Context(id=str(terms.id), headers=headers, sequence=terms.sequence)
+    headers = {name: value for name in names if (value := options.headers.get(name)) is not None}
+    return Context(id=str(options.id), headers=headers, sequence=options.sequence)

@@ -25,7 +25,7 @@ from ..runners.placement import Needs, check_placement, place_for
 from ..runners.pool import Pool
 from ..runners.replica import Replica
 from ..worker.host import Load, Loaded, Open
-from .job import Inference, Job, Terms, submit
+from .job import Inference, Job, RequestOptions, submit
 from .meter import Meter
 from .served import ServedModel, input_limits
 
@@ -151,7 +151,7 @@ async def warm_up(model: ServedModel) -> None:
         example = await asyncio.to_thread(decode_example, model)
     except BadInput as error:
         raise StartupError(f"the example of {model.name!r} is not a valid input: {error}") from None
-    inference = Inference(model, example, ReplyForm(), Terms(), parameters)
+    inference = Inference(model, example, ReplyForm(), RequestOptions(), parameters)
 
     def make_ticket() -> Ticket:
         return submit(Job, inference, time.monotonic(), 0, None, queued=False)

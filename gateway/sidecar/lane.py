@@ -23,7 +23,7 @@ from ..runners.upstream.link import Request, Response
 from ..runners.upstream.replica import Sent
 from ..server.http.jobs import Caller, HttpJob
 from ..server.http.plan import Plan, PlannedRequest, explain
-from ..serving.job import CALLER_LEFT, Inference, Terms, submit
+from ..serving.job import CALLER_LEFT, Inference, RequestOptions, submit
 from ..serving.registry import Registry
 from ..wire import rows
 from ..wire.http import Head, Reply
@@ -52,15 +52,15 @@ class Merging(Protocol):
         assert destination is not None
         self._destination, self._target = destination, quote(self._path, URL_SAFE)
 
-    def envelope(self, terms: Terms) -> Envelope:
-        target = f"{self._target}?{terms.query}" if terms.query else self._target
-        shared_lines = self.queues.shared_headers.lines(terms.headers)
-        return Envelope(self._destination.dialect, target, terms.headers, shared_lines)
+    def envelope(self, options: RequestOptions) -> Envelope:
+        target = f"{self._target}?{options.query}" if options.query else self._target
+        shared_lines = self.queues.shared_headers.lines(options.headers)
+        return Envelope(self._destination.dialect, target, options.headers, shared_lines)
 
-    def parse(self, body: bytes, terms: Terms) -> Inference:
-        return self.read(body, terms, self.envelope(terms))
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
+        return self.read(body, options, self.envelope(options))
 
-    def read(self, body: bytes, terms: Terms, envelope: Envelope) -> Inference:
+    def read(self, body: bytes, options: RequestOptions, envelope: Envelope) -> Inference:
         """The queue is chosen later, on the event loop. Raises `Unmergeable`."""
         destination = self._destination
         try:
@@ -73,7 +73,7 @@ class Merging(Protocol):
         )
         key = (envelope.target, envelope.shared_lines, reading.key)
         decoded = Decoded(part, reading.rows, key, False, reading.length)
-        return Inference(cast(Any, None), decoded, _AS_IT_COMES, terms, state=label)
+        return Inference(cast(Any, None), decoded, _AS_IT_COMES, options, state=label)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         if type(result) is Response:
@@ -81,7 +81,7 @@ class Merging(Protocol):
         else:
             body, own_fields = self._destination.dialect.write_reply(result.tree, inference.decoded.data.id)
             status, fields = 200, result.fields + own_fields
-        ours = ("x-batch-size", "x-request-id") if inference.terms.id else ("x-batch-size",)
+        ours = ("x-batch-size", "x-request-id") if inference.options.id else ("x-batch-size",)
         return reply_of(status, [field for field in fields if field[0] not in ours], body)
 
 
@@ -98,9 +98,9 @@ class MergingPlan(Plan):
             if len(body) > self._inline_bytes:
                 caller.pending = asyncio.create_task(self._start_on_a_thread(request, body, arrival, caller))
             else:
-                envelope = protocol.envelope(request.terms)
+                envelope = protocol.envelope(request.options)
                 sent = protocol.queues.head_start.send(envelope, body, arrival)
-                self._queue(request, self._read(body, request.terms, envelope), arrival, caller, sent)
+                self._queue(request, self._read(body, request.options, envelope), arrival, caller, sent)
         except Exception as error:
             if sent is not None:
                 sent.drop()
@@ -118,12 +118,12 @@ class MergingPlan(Plan):
         if sent is not None:
             task.add_done_callback(lambda _: sent.drop())
 
-    def _read(self, body: bytes, terms: Terms, envelope: Envelope) -> Inference | bytes:
+    def _read(self, body: bytes, options: RequestOptions, envelope: Envelope) -> Inference | bytes:
         """The plain body, if it cannot be merged."""
         if self._encoding != "identity":
             body = inflate(body, self._encoding, self.service.registry.limits)
         try:
-            return self.protocol.read(body, terms, envelope)
+            return self.protocol.read(body, options, envelope)
         except Unmergeable:
             return body
 
@@ -150,10 +150,10 @@ class MergingPlan(Plan):
     async def _start_on_a_thread(
         self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller
     ) -> None:
-        decoding, terms = self.service.registry.decoding, request.terms
+        decoding, options = self.service.registry.decoding, request.options
         try:
-            work = partial(self._read, body, terms, self.protocol.envelope(terms))
-            read = await decoding.run(work, len(body), self._deadline(terms, arrival))
+            work = partial(self._read, body, options, self.protocol.envelope(options))
+            read = await decoding.run(work, len(body), self._deadline(options, arrival))
             self._queue(request, read, arrival, caller, None)
         except asyncio.CancelledError:
             request.count(CALLER_LEFT, arrival)
@@ -164,9 +164,9 @@ class MergingPlan(Plan):
     async def _relay(
         self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller, sent: Sent | None
     ) -> None:
-        envelope, upstream = self.protocol.envelope(request.terms), self.protocol.queues.upstream
+        envelope, upstream = self.protocol.envelope(request.options), self.protocol.queues.upstream
         alone = Request("POST", envelope.target, envelope.own_lines, body, repeatable=False)
-        seconds = self._deadline(request.terms, arrival) - monotonic()
+        seconds = self._deadline(request.options, arrival) - monotonic()
         limit = self.service.options.max_body_bytes
         try:
             status = await relay(upstream, alone, sent, cast("Connection", caller), seconds, limit)

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from .session import Problem
 
-# Rounding errors come from the terms of a sum, so a result near zero is given the room of one this large.
+# Rounding errors come from the options of a sum, so a result near zero is given the room of one this large.
 SMALLEST_SIZE = 0.1
 
 Place = tuple[str | int, ...]

@@ -23,7 +23,7 @@ from ..config.targets import Target
 from ..errors import Failed, StartupError
 from ..logs import configure_logging
 from ..serving.catalogue import inspect_folders
-from ..serving.job import Answer, AwaitedJob, Inference, Terms, submit
+from ..serving.job import Answer, AwaitedJob, Inference, RequestOptions, submit
 from ..serving.registry import Registry
 from ..serving.served import ServedModel
 from .sources import Source, Unreadable
@@ -64,7 +64,7 @@ class Session:
     def submit(self, decoded: Decoded, form: ReplyForm) -> asyncio.Future[Answer]:
         """Queues at once, so that requests submitted with no `await` between them can share a call."""
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        inference = Inference(self.model, decoded, form, Terms(), self._parameters)
+        inference = Inference(self.model, decoded, form, RequestOptions(), self._parameters)
         submit(AwaitedJob, inference, time.monotonic(), 0, future)
         return future
 

@@ -120,5 +120,6 @@ def test_every_export_exists_and_importing_the_package_loads_no_heavy_library():
 
 
 def test_the_decorators_are_not_hidden_by_the_folders_of_their_names():
-    code = "import carpool.model.context, carpool.batched.queue; print(carpool.model.__name__, carpool.batched.__name__)"
+    code = "import carpool.model.context, carpool.batched.queue\n"
+    code += "print(carpool.model.__name__, carpool.batched.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "model batched\n"

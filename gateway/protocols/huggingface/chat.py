@@ -15,7 +15,7 @@ from carpool.handlers.forms import ReplyForm
 
 from ...config.tasks import TASKS
 from ...model.response_metadata import PROMPT_TOKENS, token_count
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...wire.http import Reply
 from ..base import Protocol
@@ -46,7 +46,7 @@ class ChatCompletions(Protocol):
         self.model = registry.find(place["name"]) if place else registry.sole()
         self._given = {"lora_adapter": headers["lora"]} if "lora" in headers else {}
 
-    def parse(self, body: bytes, terms: Terms) -> Inference:
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
         request = read_object(body, self._registry)
         model, name = self.model, request.pop("model", None)
         if model is None or not (self._is_named or name == _NO_NAME):
@@ -66,7 +66,9 @@ class ChatCompletions(Protocol):
         row = messages if takes_messages(model) else turns_of(messages)
         decoded = decode_rows(model, TASKS["conversational"], [row], True, parameters)
         state = _Completion(f"chatcmpl-{uuid.uuid4().hex}", int(time.time()))
-        return Inference(model, decoded, _VALUES, terms, model.parameters.encode(parameters), streams, state)
+        return Inference(
+            model, decoded, _VALUES, options, model.parameters.encode(parameters), streams, state
+        )
 
     def render(self, inference: Inference, result: Any) -> Reply:
         return Reply(jsonio.dumps(_whole(inference, result[0])))

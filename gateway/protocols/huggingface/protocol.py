@@ -19,7 +19,7 @@ from ...config.tasks import TASKS, Task
 from ...errors import HttpError
 from ...model.response_metadata import WarnedForm, take_warnings
 from ...model.token_stream import TokensForm
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply, error_reply
@@ -62,9 +62,9 @@ class InferenceApi(Protocol):
         self._form = _form_for(task, headers.get("accept", ""))
         self._device = "gpu" if model.options.devices or model.options.gpus else "cpu"
 
-    def parse(self, body: bytes, terms: Terms) -> Inference:
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
         model = self.model
-        given = query_parameters(model, terms.query) | self._given
+        given = query_parameters(model, options.query) | self._given
         envelope = open_body(self._task, body, self._claims_json, model.limits)
         parameters = given | envelope.parameters
         task = self._task_of(envelope.inputs)
@@ -97,7 +97,7 @@ class InferenceApi(Protocol):
             if decoded.rows > MAX_TEXTS + asked.compares:
                 raise TooLarge(f"the request has over {MAX_TEXTS} texts to compare, shorten or normalise")
             form = _TENSORS
-        return Inference(model, decoded, form, terms, model.parameters.encode(parameters), streams, asked)
+        return Inference(model, decoded, form, options, model.parameters.encode(parameters), streams, asked)
 
     def _task_of(self, inputs: Any) -> Task:
         """A model of embeddings answers both of their tasks, where its annotation allows."""

@@ -17,7 +17,7 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.tensors import show
 
 from ...errors import HttpError
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
@@ -57,9 +57,9 @@ class Invocations(Protocol):
         self._is_unlabelled = media_type in media_types.UNLABELLED
         self._read_file = model.decoder.reader(hints) if self._is_unlabelled or not is_json else None
 
-    def parse(self, body: bytes, terms: Terms) -> Inference:
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
         model, given, is_wrapped = self.model, None, True
-        query = query_parameters(model, terms.query)
+        query = query_parameters(model, options.query)
         if self._read_file is not None and not (self._is_unlabelled and _STARTS_AS_OBJECT.match(body)):
             decoded = self._read_file(body)
         else:
@@ -74,7 +74,7 @@ class Invocations(Protocol):
         if is_wrapped and decoded.single and not self._wants_file:
             decoded = structs.replace(decoded, single=False)
         parameters = model.parameters.encode(query | (given or {}))
-        return Inference(model, decoded, self._form, terms, parameters, state=is_wrapped)
+        return Inference(model, decoded, self._form, options, parameters, state=is_wrapped)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         if type(result) is not bytes:

@@ -10,7 +10,7 @@ from carpool.handlers.contract import BodyHints, Orient
 from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import JSON, Reply
@@ -44,11 +44,11 @@ class Native(Protocol):
         self._form = ReplyForm("native", JSON if self._streams else accept, output_orient)
         self._by_query: dict[str, str] = {}  # Parameters that have been read before.
 
-    def parse(self, body: bytes, terms: Terms) -> Inference:
-        parameters = self._by_query.get(terms.query)
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
+        parameters = self._by_query.get(options.query)
         if parameters is None:
-            parameters = self._read_parameters(terms.query)
-        return Inference(self.model, self._read(body), self._form, terms, parameters, self._streams)
+            parameters = self._read_parameters(options.query)
+        return Inference(self.model, self._read(body), self._form, options, parameters, self._streams)
 
     def _read_parameters(self, query: str) -> str:
         parameters = self.model.parameters.encode(query_parameters(self.model, query))

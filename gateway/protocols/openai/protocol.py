@@ -18,7 +18,7 @@ from carpool.handlers.tensors import show
 
 from ...errors import Failed, HttpError
 from ...model.response_metadata import PROMPT_TOKENS, token_count
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
@@ -98,7 +98,7 @@ class Embeddings(Protocol):
         self.model = registry.sole()  # If there is one, overload is refused before the body is read.
         self._registry = registry
 
-    def parse(self, body: bytes, terms: Terms) -> Inference:
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
         request = read_object(body, self._registry)
         model = named_model(self._registry, request.pop("model", None))
         rows = _rows(request.pop("input", None))
@@ -121,7 +121,7 @@ class Embeddings(Protocol):
         token_ids = sum(map(len, rows)) if has_ids else 0
         asked = _Asked(encoding == "base64", dimensions, token_ids, request.get("normalize") is not False)
         parameters = model.parameters.encode(request)
-        return Inference(model, model.decoder.from_rows(rows), _TENSORS, terms, parameters, state=asked)
+        return Inference(model, model.decoder.from_rows(rows), _TENSORS, options, parameters, state=asked)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         return _reply(inference, result, None)

@@ -12,7 +12,7 @@ from carpool.handlers import jsonio
 from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
@@ -64,14 +64,14 @@ class _Verb(Protocol):
 
 
 class Predict(_Verb):
-    def parse(self, body: bytes, terms: Terms) -> Inference:
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
         model = self.model
         request = jsonio.loads(body, model.limits)
         if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
             raise BadInput('the body must be a JSON object with exactly one of "instances" and "inputs"')
-        parameters = self._plain if len(request) == 1 and not terms.query else None
+        parameters = self._plain if len(request) == 1 and not options.query else None
         if parameters is None:
-            parameters = self._parameters(request, terms.query)
+            parameters = self._parameters(request, options.query)
         if "inputs" in request:
             decoded, form = model.decoder.from_columns(request["inputs"]), _COLUMNS
         elif not self._many:
@@ -81,7 +81,7 @@ class Predict(_Verb):
             decoded, form = model.decoder.from_rows(request["instances"]), _ROWS
         else:
             raise BadInput('"instances" must be a list, with one entry for each row')
-        return Inference(model, decoded, form, terms, parameters)
+        return Inference(model, decoded, form, options, parameters)
 
     def render(self, inference: Inference, result: Any) -> Reply:
         template = b'{"outputs":%b}' if inference.form is _COLUMNS else b'{"predictions":%b}'
@@ -89,11 +89,11 @@ class Predict(_Verb):
 
 
 class _OnExamples(_Verb):
-    def parse(self, body: bytes, terms: Terms) -> Inference:
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
         model = self.model
         request = jsonio.loads(body, model.limits)
         decoded = model.decoder.from_rows(rows_of_examples(request, model))
-        return Inference(model, decoded, _VALUES, terms, self._parameters(request, terms.query))
+        return Inference(model, decoded, _VALUES, options, self._parameters(request, options.query))
 
 
 class Classify(_OnExamples):

@@ -11,22 +11,22 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.tensors import show
 
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...wire.http import Reply
 from ...wire.v2.messages import text_in
+from .options import RESERVED, model_parameters, request_options
 from .rest import Infer
-from .terms import RESERVED, model_parameters, request_terms
 
 _VALUES = ReplyForm("values")
 _TEXT_INPUT, _TEXT_OUTPUT = "text_input", "text_output"
 
 
 class Generate(Infer):
-    def parse_json(self, value: Any, rest: memoryview, terms: Terms) -> Inference:
+    def parse_json(self, value: Any, rest: memoryview, options: RequestOptions) -> Inference:
         if type(value) is not dict:
             raise BadInput(f"the body is {show(value)}; expected an object with {_TEXT_INPUT!r}")
         if _holds_tensors(value.get("inputs")):
-            return super().parse_json(value, rest, terms)
+            return super().parse_json(value, rest, options)
         model, nested = self.model, value.pop("parameters", None) or {}
         if type(nested) is not dict:
             raise BadInput(f"parameters is {show(nested)}; expected an object")
@@ -35,8 +35,8 @@ class Generate(Infer):
         if not model.parameters.takes("stream"):
             fields.pop("stream", None)  # Callers of Triton's LLM backends send it; here the route decides.
         decoded = model.decoder.from_value(self._take_input(fields), BodyHints())
-        terms = request_terms(terms, request_id, fields)
-        return Inference(model, decoded, _VALUES, terms, model_parameters(model, fields), self.streams)
+        options = request_options(options, request_id, fields)
+        return Inference(model, decoded, _VALUES, options, model_parameters(model, fields), self.streams)
 
     def _take_input(self, fields: dict[str, Any]) -> Any:
         """Takes the input out of the fields, which leaves the parameters."""
@@ -61,7 +61,7 @@ class Generate(Infer):
         if type(value) is not dict:
             value = {_TEXT_OUTPUT if type(value) is str else SOLE_OUTPUT: value}
         model = self.model
-        own = {"id": inference.terms.id, "model_name": model.name, "model_version": model.version}
+        own = {"id": inference.options.id, "model_name": model.name, "model_version": model.version}
         return Reply(jsonio.dumps(own | value))
 
 

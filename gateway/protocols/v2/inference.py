@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from carpool.handlers.forms import ReplyForm
 
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.served import ServedModel
 from ...wire.v2.messages import Request, flag_in
 from .content_types import REQUEST_TYPES, content_type_in
 from .inputs import read_inputs, sample_names
+from .options import model_parameters, request_options
 from .outputs import PLAIN, Asked, Wanted, read_wishes
 from .shared_memory import SharedMemory
-from .terms import model_parameters, request_terms
 
 TENSORS = ReplyForm("tensors")
 FLAT = ReplyForm("flat")
 
 
 def to_inference(
-    model: ServedModel, request: Request, terms: Terms, memory: SharedMemory, over_grpc: bool = False
+    model: ServedModel,
+    request: Request,
+    options: RequestOptions,
+    memory: SharedMemory,
+    over_grpc: bool = False,
 ) -> Inference:
     """Its state is a `Wanted`."""
     parameters = request.parameters or {}
-    terms = request_terms(terms, request.id, parameters)
+    options = request_options(options, request.id, parameters)
     encoded = model_parameters(model, parameters)
     content_type = content_type_in(parameters, REQUEST_TYPES)
     uses_codecs = content_type or any(
@@ -40,5 +44,5 @@ def to_inference(
     if wanted.named:
         form = ReplyForm("tensors", outputs=tuple(wanted.named))
     return Inference(
-        model, read_inputs(model, request, content_type, memory), form, terms, encoded, False, wanted
+        model, read_inputs(model, request, content_type, memory), form, options, encoded, False, wanted
     )

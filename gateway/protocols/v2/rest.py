@@ -15,7 +15,7 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.tensors import object_array, show
 
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
@@ -25,9 +25,9 @@ from ..base import MAX_REQUEST_ID_CHARS, Protocol
 from . import quick
 from .inference import FLAT, to_inference
 from .inputs import inline_bytes
+from .options import new_id
 from .outputs import PLAIN, output_tensors, reply_parameters
 from .shared_memory import shared_memory_of
-from .terms import new_id
 
 MAX_COMPRESSED_BYTES = 2 << 20  # It is done on the event loop, where more would hold up other callers.
 
@@ -55,29 +55,29 @@ class Infer(Protocol):
         is_binary = self._json_length is not None and self._json_length <= model.decoder.inline_bytes
         self.inline_bytes = inline_bytes(model, registry.settings.server, is_binary)
 
-    def parse(self, body: bytes, terms: Terms) -> Inference:
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
         if self._quick is not None and len(body) <= quick.MAX_BODY_BYTES and (read := self._quick(body)):
             decoded, request_id = read
             if not request_id or len(request_id) <= MAX_REQUEST_ID_CHARS:
-                if request_id or not terms.id:
-                    terms = structs.replace(terms, id=request_id or new_id())
-                return Inference(self.model, decoded, FLAT, terms, "", self.streams, PLAIN)
+                if request_id or not options.id:
+                    options = structs.replace(options, id=request_id or new_id())
+                return Inference(self.model, decoded, FLAT, options, "", self.streams, PLAIN)
         length = self._json_length
         if length == 0:
             raw = Request([_raw_input(self.model, body)], None, {"binary_data_output": True})
-            return self._start(raw, terms)
+            return self._start(raw, options)
         if length is not None and length > len(body):
             raise BadInput(f"{JSON_LENGTH} is {length}, but the body has only {len(body)} bytes")
         value = jsonio.loads(body[:length], self.model.limits)
-        return self.parse_json(value, memoryview(body)[len(body) if length is None else length :], terms)
+        return self.parse_json(value, memoryview(body)[len(body) if length is None else length :], options)
 
-    def parse_json(self, value: Any, rest: memoryview, terms: Terms) -> Inference:
+    def parse_json(self, value: Any, rest: memoryview, options: RequestOptions) -> Inference:
         request = convert(value, Request)
         _deal_out(rest, request.inputs)
-        return self._start(request, terms)
+        return self._start(request, options)
 
-    def _start(self, request: Request, terms: Terms) -> Inference:
-        inference = to_inference(self.model, request, terms, self._memory)
+    def _start(self, request: Request, options: RequestOptions) -> Inference:
+        inference = to_inference(self.model, request, options, self._memory)
         if self.streams:
             wanted = inference.state
             if wanted.otherwise.binary or any(one.binary or one.window for one in wanted.named.values()):
@@ -88,7 +88,7 @@ class Infer(Protocol):
     def render(self, inference: Inference, result: Any) -> Reply:
         if type(result) is tuple:
             dtype, shape, data = result
-            request_id = _encode(inference.terms.id)
+            request_id = _encode(inference.options.id)
             reply = Reply(b"%b%b%b%b}]}" % (self._opening, request_id, _sole_output(dtype, shape), data))
         else:
             reply = self.render_result(inference, result)
@@ -117,7 +117,7 @@ class Infer(Protocol):
         parameters = reply_parameters(tensors, inference.state)
         text = b'%b%b%b,"outputs":%b}' % (
             self._opening,
-            _encode(inference.terms.id),
+            _encode(inference.options.id),
             b',"parameters":' + _encode(parameters) if parameters else b"",
             _encode(outputs),
         )

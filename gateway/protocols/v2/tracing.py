@@ -95,7 +95,7 @@ def _trace(job: Job, status: int, timing: Timing | None) -> str:
     trace = {
         "model_name": model.name,
         "model_version": model.version,
-        "request_id": job.inference.terms.id,
+        "request_id": job.inference.options.id,
         "status": status,
         "batch_size": timing.rows if timing else None,
         "timestamps": [{"name": name, "ns": round(moment * 1e9)} for name, moment in moments.items()],

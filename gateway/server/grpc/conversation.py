@@ -99,7 +99,7 @@ class _Conversation:
                 try:
                     response = request.accepted.response((await request.answer).result)
                 except Exception as error:
-                    await self._refuse(error, request.accepted.inference.terms.id)
+                    await self._refuse(error, request.accepted.inference.options.id)
                 else:
                     await self._send(response, final=True)
             self._line.popleft()
@@ -118,7 +118,7 @@ class _Conversation:
                 async for chunk in chunks:
                     await self._send(accepted.response(chunk), final=False)
         except Exception as error:
-            await self._refuse(error, inference.terms.id)
+            await self._refuse(error, inference.options.id)
         else:
             if accepted.wants_final and self._as_triton:
                 await self._send(accepted.response({}), final=True)

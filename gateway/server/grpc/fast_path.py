@@ -18,9 +18,9 @@ from carpool.handlers.contract import Decoded
 
 from ...protocols.base import MAX_REQUEST_ID_CHARS
 from ...protocols.v2.inputs import inline_bytes, read_inputs
+from ...protocols.v2.options import request_options
 from ...protocols.v2.shared_memory import shared_memory_of
-from ...protocols.v2.terms import request_terms
-from ...serving.job import Inference, Terms
+from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...wire.grpc.schema import MESSAGES
 from ...wire.v2.messages import Input, Request
@@ -56,10 +56,10 @@ class Plan:
             count = self._packed_bytes // np.dtype(dtype).itemsize
             self._pack = struct.Struct(f"={count}{_STRUCT_CODES[dtype]}").pack
 
-    def inference(self, values: Any, terms: Terms) -> Inference:
+    def inference(self, values: Any, options: RequestOptions) -> Inference:
         """`values` are the raw contents, or the one input's typed contents."""
         decoded = self._from_contents(values) if self.typed else self._from_blobs(values)
-        return Inference(self.model, decoded, self._form, terms, self._parameters, False, self._wanted)
+        return Inference(self.model, decoded, self._form, options, self._parameters, False, self._wanted)
 
     def _from_blobs(self, blobs: list[bytes]) -> Decoded:
         if len(blobs[0]) == self._packed_bytes:
@@ -87,7 +87,7 @@ class Plan:
                 self._reply_outlines[key] = _reply_outline(response)
             return response
         response = _parse_response(outline)
-        response.id = inference.terms.id
+        response.id = inference.options.id
         if self.typed:
             for output, array in zip(response.outputs, result.values(), strict=True):
                 fill_contents(output, array)
@@ -102,7 +102,7 @@ class Plans:
         self._plans: dict[Hashable, Plan] = {}
         registry.on_change.append(self._plans.clear)
 
-    def read(self, data: bytes, terms: Terms) -> tuple[Inference, Plan] | None:
+    def read(self, data: bytes, options: RequestOptions) -> tuple[Inference, Plan] | None:
         if len(data) > MAX_MESSAGE_BYTES:
             return None
         try:
@@ -112,7 +112,7 @@ class Plans:
                 return None
             if plan.model.batcher.overloaded and not plan.is_packed:
                 return None  # The general way can refuse it before decoding it.
-            return plan.inference(values, request_terms(terms, request_id, {})), plan
+            return plan.inference(values, request_options(options, request_id, {})), plan
         except Exception:  # The general way meets it again, and counts and reports it.
             return None
 

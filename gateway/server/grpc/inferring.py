@@ -13,11 +13,11 @@ from msgspec import Struct, structs
 from carpool.handlers.errors import BadInput
 
 from ...errors import Failed, HttpError
-from ...protocols.base import read_terms
+from ...protocols.base import read_options
 from ...protocols.v2.inference import to_inference
 from ...protocols.v2.inputs import inline_bytes
 from ...protocols.v2.shared_memory import shared_memory_of
-from ...serving.job import Inference, Terms, infer
+from ...serving.job import Inference, RequestOptions, infer
 from ...serving.served import ServedModel
 from ...wire.grpc.schema import chosen_values
 from ...wire.http import Head
@@ -84,11 +84,11 @@ class Inferring:
     ) -> Accepted:
         service, model = self.service, None
         try:
-            terms = _terms(headers, seconds_left, client)
+            options = _options(headers, seconds_left, client)
         except BadInput:
             pass  # Refused below, once it is known against which model to count it.
         else:
-            if not service.closed and (read := self._plans.read(data, terms)):
+            if not service.closed and (read := self._plans.read(data, options)):
                 inference, plan = read
                 return Accepted(inference, arrival, len(data), plan.typed, plan)
         message = parse("ModelInferRequest", data)
@@ -97,8 +97,8 @@ class Inferring:
             model = service.registry.find(message.model_name, message.model_version or None)
             if service.closed:
                 raise HttpError(503, "the server is shutting down")
-            terms, typed = _terms(headers, seconds_left, client), is_typed(message)
-            inference = await self._decode(model, data, message, terms, typed, arrival)
+            options, typed = _options(headers, seconds_left, client), is_typed(message)
+            inference = await self._decode(model, data, message, options, typed, arrival)
         except Exception as error:
             service.count_refusal(
                 Head(GRPC, "", "", dict(headers), client), model, explain(error)[0], arrival
@@ -107,13 +107,19 @@ class Inferring:
         return Accepted(inference, arrival, len(data), typed, None, wants_final)
 
     async def _decode(
-        self, model: ServedModel, data: bytes, message: Any, terms: Terms, typed: bool, arrival: float
+        self,
+        model: ServedModel,
+        data: bytes,
+        message: Any,
+        options: RequestOptions,
+        typed: bool,
+        arrival: float,
     ) -> Inference:
         def decode() -> Inference:
-            return to_inference(model, to_request(message), terms, self._memory, over_grpc=True)
+            return to_inference(model, to_request(message), options, self._memory, over_grpc=True)
 
-        nbytes, deadline = len(data), arrival + min(model.timeout, terms.timeout or math.inf)
-        priority = count_in(chosen_values(message.parameters), "priority") or terms.priority
+        nbytes, deadline = len(data), arrival + min(model.timeout, options.timeout or math.inf)
+        priority = count_in(chosen_values(message.parameters), "priority") or options.priority
         if model.batcher.overloaded and (
             refusal := model.batcher.refusal(arrival, deadline, nbytes, priority)
         ):
@@ -132,11 +138,11 @@ def client_of(service: Service, context: Any) -> str | None:
     return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
 
 
-def _terms(headers: Mapping[str, str], seconds_left: float | None, client: str | None) -> Terms:
-    terms = read_terms(headers, client=client)
+def _options(headers: Mapping[str, str], seconds_left: float | None, client: str | None) -> RequestOptions:
+    options = read_options(headers, client=client)
     if seconds_left is None:
-        return terms
-    return structs.replace(terms, timeout=min(seconds_left, terms.timeout or math.inf))
+        return options
+    return structs.replace(options, timeout=min(seconds_left, options.timeout or math.inf))
 
 
 def _suits_metadata(header: tuple[str, str]) -> bool:

@@ -95,7 +95,7 @@ def to_response(inference: Inference, result: Mapping[str, Array], typed: bool) 
     model, wanted = inference.model, inference.state
     tensors = output_tensors(result, wanted, model.options.labels)
     response = MESSAGES["ModelInferResponse"](
-        model_name=model.name, model_version=model.version, id=inference.terms.id
+        model_name=model.name, model_version=model.version, id=inference.options.id
     )
     _set_parameters(response, reply_parameters(tensors, wanted))
     typed = typed and all(tensor.datatype in CONTENTS for tensor in tensors)

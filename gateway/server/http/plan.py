@@ -16,8 +16,8 @@ from carpool.handlers.compression import inflate
 from carpool.handlers.errors import BadInput, MissingExtra
 
 from ...errors import Failed, HttpError
-from ...protocols.base import Protocol, given_id, read_terms
-from ...serving.job import CALLER_LEFT, Inference, Terms, for_caller, submit
+from ...protocols.base import Protocol, given_id, read_options
+from ...serving.job import CALLER_LEFT, Inference, RequestOptions, for_caller, submit
 from ...serving.served import ServedModel
 from ...wire.http import Head, header_lines
 from ...worker.failures import failure_from, format_error, status_of
@@ -92,12 +92,12 @@ class Plan:
         """Read what differs from one request to the next. The scanner does the same for the fast path."""
         request_id = given_id(head.headers)
         lines = self.reply_lines + (b"x-request-id: %b\r\n" % request_id.encode() if request_id else b"")
-        terms = Terms(request_id, None, 0, None, head.headers, head.query, head.path, head.client)
-        request = PlannedRequest(self, terms, lines)
+        options = RequestOptions(request_id, None, 0, None, head.headers, head.query, head.path, head.client)
+        request = PlannedRequest(self, options, lines)
         try:
             request.allowance = self.service.access.identify(head.headers)
             if self.refusal is None:
-                request.terms = read_terms(head.headers, head.query, head.path, head.client)
+                request.options = read_options(head.headers, head.query, head.path, head.client)
             request.refusal = self.refusal
         except (HttpError, BadInput) as error:
             request.refusal = explain(error)
@@ -107,20 +107,22 @@ class Plan:
         """The caller is sent exactly one reply, perhaps before this returns."""
         if request.refusal is not None:
             return request.turn_away(*request.refusal, caller)
-        arrival, model, terms = monotonic(), self.model, request.terms
+        arrival, model, options = monotonic(), self.model, request.options
         try:
             if request.allowance is not None:
                 request.allowance.spend()
             # Under overload most requests are refused, so that must cost less than decoding them.
             if model is not None and model.batcher.overloaded:
-                priority = terms.priority or self._priority
-                refusal = model.batcher.refusal(arrival, self._deadline(terms, arrival), len(body), priority)
+                priority = options.priority or self._priority
+                refusal = model.batcher.refusal(
+                    arrival, self._deadline(options, arrival), len(body), priority
+                )
                 if refusal is not None:
                     return request.turn_away(status_of(refusal), refusal, caller)
             if len(body) > self._inline_bytes:
                 caller.pending = asyncio.create_task(self._start_slowly(request, body, arrival, caller))
                 return None
-            inference = self.protocol.parse(body, terms)
+            inference = self.protocol.parse(body, options)
             kind = EventJob if inference.streams else self._job
             job = submit(kind, inference, arrival, len(body), (request, caller))
         except Exception as error:
@@ -129,17 +131,17 @@ class Plan:
             caller.pending = job
         return None
 
-    def _deadline(self, terms: Terms, arrival: float) -> float:
-        return arrival + min(terms.timeout or math.inf, self._timeout)
+    def _deadline(self, options: RequestOptions, arrival: float) -> float:
+        return arrival + min(options.timeout or math.inf, self._timeout)
 
     async def _start_slowly(
         self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller
     ) -> None:
         queue = self.service.registry.decoding if self.model is None else self.model.decoding
-        terms = request.terms
+        options = request.options
         try:
-            work, deadline = partial(self._parse, body, terms), self._deadline(terms, arrival)
-            inference, size = await queue.run(work, len(body), deadline, terms.priority or self._priority)
+            work, deadline = partial(self._parse, body, options), self._deadline(options, arrival)
+            inference, size = await queue.run(work, len(body), deadline, options.priority or self._priority)
             kind = EventJob if inference.streams else self._job
             job = submit(kind, inference, arrival, size, (request, caller))
         except asyncio.CancelledError:
@@ -151,17 +153,17 @@ class Plan:
             caller.pending = job
         return None
 
-    def _parse(self, body: bytes, terms: Terms) -> tuple[Inference, int]:
+    def _parse(self, body: bytes, options: RequestOptions) -> tuple[Inference, int]:
         if self._encoding != "identity":
             body = inflate(body, self._encoding, self.service.registry.limits)
-        return self.protocol.parse(body, terms), len(body)
+        return self.protocol.parse(body, options), len(body)
 
 
 class PlannedRequest(Struct, gc=False):
     """An inference request whose head has been read."""
 
     plan: Plan
-    terms: Terms
+    options: RequestOptions
     reply_lines: bytes  # Headers that any reply to it has.
     allowance: Allowance | None = None
     refusal: tuple[int, Failure] | None = None  # Set if the head alone settles the answer.
@@ -169,15 +171,15 @@ class PlannedRequest(Struct, gc=False):
     def turn_away(self, status: int, failure: Failure, caller: Caller) -> None:
         """Answer a request that never became a job."""
         self.count(status)
-        self.send_error(status, for_caller(failure, "the server", self.terms.id), caller)
+        self.send_error(status, for_caller(failure, "the server", self.options.id), caller)
 
     def send_error(self, status: int, failure: Failure, caller: Caller) -> None:
         lines = self.reply_lines + advice(status, failure.retry_after)
         caller.send(self.plan.render_error(status, failure), lines)
 
     def count(self, status: int, arrival: float | None = None) -> None:
-        terms, model = self.terms, None if status == 401 else self.plan.model
-        head = Head("POST", terms.path, terms.query, terms.headers, terms.client)
+        options, model = self.options, None if status == 401 else self.plan.model
+        head = Head("POST", options.path, options.query, options.headers, options.client)
         self.plan.service.count_refusal(head, model, status, arrival)
 
 

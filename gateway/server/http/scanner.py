@@ -23,7 +23,7 @@ from carpool.handlers.errors import BadInput
 
 from ...errors import HttpError
 from ...protocols.base import MAX_REQUEST_ID_CHARS, read_priority, read_timeout
-from ...serving.job import Terms
+from ...serving.job import RequestOptions
 from ...wire.http import Head, join_headers
 from .incoming import CLOSE, KEEP_ALIVE, MAX_HEAD_BYTES, MAX_HEADERS
 from .plan import Plan, PlannedRequest
@@ -150,10 +150,10 @@ class Scanner:
         if request_id:
             lines = b"%bx-request-id: %b\r\n" % (lines, request_id)
         request_id = request_id.decode() if request_id else None
-        terms = Terms(
+        options = RequestOptions(
             request_id, timeout, priority, None, RawHeaders(head), query.decode(), plan.path, client
         )
-        request = PlannedRequest(plan, terms, lines, allowance)
+        request = PlannedRequest(plan, options, lines, allowance)
         return Scanned(request, head, length, route.ending, route.is_http_11)
 
     def _learn_route(self, steady: tuple[bytes | None, ...]) -> _Route | None:

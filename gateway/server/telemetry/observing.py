@@ -42,10 +42,10 @@ class Observer:
             await self._tracer.stop()
 
     def _job_ended(self, job: Job, status: int, timing: Timing | None) -> None:
-        terms, model = job.inference.terms, job.inference.model
-        method, path, headers = "POST" if terms.path else GRPC, terms.path, terms.headers
+        options, model = job.inference.options, job.inference.model
+        method, path, headers = "POST" if options.path else GRPC, options.path, options.headers
         ended = Ended(
-            method, path, headers, terms.client, status, model, job.arrival, terms.id, job.rows, timing
+            method, path, headers, options.client, status, model, job.arrival, options.id, job.rows, timing
         )
         if self._tracer is not None:
             ended.trace_id = self._tracer.record(ended)

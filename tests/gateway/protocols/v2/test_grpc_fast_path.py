@@ -85,7 +85,7 @@ async def outcome(inferring, data, headers, result):
         return None, repr(error)
     one = accepted.inference
     decoded, reply = one.decoded, accepted.response(result).SerializeToString()
-    return accepted.plan, (one.model, repr(decoded), one.form, one.terms, one.parameters, one.state, reply)
+    return accepted.plan, (one.model, repr(decoded), one.form, one.options, one.parameters, one.state, reply)
 
 
 def test_the_fast_path_agrees_with_the_general_way(tmp_path):

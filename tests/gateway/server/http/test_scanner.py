@@ -103,8 +103,10 @@ def check_agreement(service, scanned, shared):
     assert (incoming.keep_alive, incoming.version == "1.1") == (scanned.ending != CLOSE, scanned.is_http_11)
     assert not incoming.expects
     ours, theirs = scanned.request, service.plan(incoming.head)
-    headers = ours.terms.headers
-    assert structs.replace(ours, terms=structs.replace(ours.terms, headers=incoming.head.headers)) == theirs
+    headers = ours.options.headers
+    assert (
+        structs.replace(ours, options=structs.replace(ours.options, headers=incoming.head.headers)) == theirs
+    )
     assert dict(headers.items()) == incoming.head.headers
     for name in ("x-forwarded-for", "accept", "x-accept"):
         assert headers.get(name) == incoming.head.headers.get(name)

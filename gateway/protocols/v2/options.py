@@ -11,7 +11,7 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
 from ...model.context import SequenceStep
-from ...serving.job import Terms
+from ...serving.job import RequestOptions
 from ...serving.served import ServedModel
 from ...wire.v2.messages import Values, count_in, flag_in
 from ..base import MAX_REQUEST_ID_CHARS
@@ -30,7 +30,9 @@ def new_id() -> str:
     return _ID_PATTERN % (_random_bits(32), _random_bits(48))
 
 
-def request_terms(from_headers: Terms, request_id: str | None, parameters: Values) -> Terms:
+def request_options(
+    from_headers: RequestOptions, request_id: str | None, parameters: Values
+) -> RequestOptions:
     """The body wins over the headers, except that the shorter deadline holds."""
     if request_id and len(request_id) > MAX_REQUEST_ID_CHARS:
         raise BadInput(f"id must be at most {MAX_REQUEST_ID_CHARS} characters")
