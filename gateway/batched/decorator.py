@@ -22,7 +22,7 @@ Rest = ParamSpec("Rest")
 Results = Iterable[Result | Exception]
 
 
-class Options(TypedDict, total=False):
+class BatchedOptions(TypedDict, total=False):
     max_batch_size: int
     target_latency_ms: float
     max_wait_ms: float
@@ -92,25 +92,27 @@ class Decorator(Protocol):
 def batched(  # type: ignore[overload-overlap]
     function: Callable[Concatenate[list[Item], Rest], Awaitable[Results[Result]]],
     /,
-    **options: Unpack[Options],
+    **options: Unpack[BatchedOptions],
 ) -> Batched[Item, Rest, Result, Coroutine[Any, Any, Result]]: ...
 @overload
 def batched(  # type: ignore[overload-overlap]
-    function: Callable[Concatenate[list[Item], Rest], Results[Result]], /, **options: Unpack[Options]
+    function: Callable[Concatenate[list[Item], Rest], Results[Result]], /, **options: Unpack[BatchedOptions]
 ) -> Batched[Item, Rest, Result, Result]: ...
 @overload
 def batched(
     function: Callable[Concatenate[Owner, list[Item], Rest], Awaitable[Results[Result]]],
     /,
-    **options: Unpack[Options],
+    **options: Unpack[BatchedOptions],
 ) -> BatchedMethod[Item, Rest, Result, Coroutine[Any, Any, Result]]: ...
 @overload
 def batched(
-    function: Callable[Concatenate[Owner, list[Item], Rest], Results[Result]], /, **options: Unpack[Options]
+    function: Callable[Concatenate[Owner, list[Item], Rest], Results[Result]],
+    /,
+    **options: Unpack[BatchedOptions],
 ) -> BatchedMethod[Item, Rest, Result, Result]: ...
 @overload
-def batched(**options: Unpack[Options]) -> Decorator: ...
-def batched(function: Any = None, /, **options: Unpack[Options]) -> Any:
+def batched(**options: Unpack[BatchedOptions]) -> Decorator: ...
+def batched(function: Any = None, /, **options: Unpack[BatchedOptions]) -> Any:
     """Turn a function from a list of items to a list of results into one that takes a single item.
 
     Calls that come together, from any threads and coroutines, run as one. An item that makes the function
@@ -132,10 +134,10 @@ def batched(function: Any = None, /, **options: Unpack[Options]) -> Any:
     return decorate if function is None else decorate(function)
 
 
-def _checked(options: Options) -> ModelOptions:
+def _checked(options: BatchedOptions) -> ModelOptions:
     try:
-        for name in options.keys() - Options.__optional_keys__:
-            raise unknown("option", name, Options.__optional_keys__, "batched")
+        for name in options.keys() - BatchedOptions.__optional_keys__:
+            raise unknown("option", name, BatchedOptions.__optional_keys__, "batched")
         return ModelOptions(**check_options(options, ModelOptions, "batched"))
     except StartupError as error:
         raise TypeError(str(error)) from None

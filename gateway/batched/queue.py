@@ -20,7 +20,7 @@ from carpool.batching.limits import Limits
 from carpool.batching.ticket import Cause, Failure, Ticket, Timing
 
 from ..config.options import ModelOptions
-from .workers import CoroutineWorker, Entry, ThreadWorker
+from .workers import CoroutineWorker, Invocation, ThreadWorker
 
 _ERRORS: dict[Cause, type[Exception]] = {Cause.EXPIRED: TimeoutError, Cause.REFUSED: queue.Full}
 
@@ -85,7 +85,7 @@ class LocalQueue:
         home = (caller_loop or _background("coroutines")) if self.is_async else None
         parameters = (_frozen(args), _frozen(dict(sorted(kwargs.items())))) if args or kwargs else None
         key, now = (home, *map(id, owner), parameters), monotonic()
-        entry = Entry(item, owner, args, kwargs, home)
+        entry = Invocation(item, owner, args, kwargs, home)
         request = _Request(entry, 1, key, now, now + self._options.timeout_ms / 1000)
         request.future = Future()
         loop = _background("batched")

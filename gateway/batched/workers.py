@@ -24,7 +24,7 @@ LOOP_CHECK_SECONDS = 0.25
 _LOOP_GONE = Failure(Cause.MODEL, "the event loop of the call has closed")
 
 
-class Entry(Struct):
+class Invocation(Struct):
     """One call of the function. All but the item are equal throughout a batch."""
 
     item: Any
@@ -40,7 +40,7 @@ class _Worker:
     ) -> None:
         self._function, self._loop, self._replace = function, loop, replace
 
-    def _invoke(self, entries: list[Entry]) -> Any:
+    def _invoke(self, entries: list[Invocation]) -> Any:
         first = entries[0]
         return self._function(*first.owner, [entry.item for entry in entries], *first.args, **first.kwargs)
 

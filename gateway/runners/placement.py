@@ -4,29 +4,21 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from ..config.options import ModelOptions, ServerOptions
 from ..config.targets import Target
 from ..errors import StartupError
 from .process import ProcessReplica
 from .replica import Replica
-from .resources import usable_cpus, worker_environment
+from .resources import Resources, usable_cpus, worker_environment
 from .thread import ThreadReplica
 
 
-class Needs(Struct, frozen=True):
-    """What a worker is started with. Workers with equal needs can stand in for each other."""
+class Placement(Protocol):
+    def resources(self, options: ModelOptions, slot: int) -> Resources: ...
 
-    environment: dict[str, str]
-    cpus: float = 0
-    gpus: float = 0
-
-
-class Place(Protocol):
-    def needs(self, options: ModelOptions, slot: int) -> Needs: ...
-
-    async def start(self, needs: Needs) -> Replica: ...
+    async def start(self, resources: Resources) -> Replica: ...
 
     async def close(self) -> None:
         """No more workers will be started."""
@@ -38,21 +30,21 @@ class ThisMachine:
         self._on_threads = on_threads
         self._cpus = usable_cpus()
 
-    def needs(self, options: ModelOptions, slot: int) -> Needs:
+    def resources(self, options: ModelOptions, slot: int) -> Resources:
         # A running worker's threads cannot be taken back, so each gets its share of the largest crew.
         at_most = structs.replace(options, workers=options.max_workers or options.workers)
-        return Needs(worker_environment(at_most, slot, self._cpus))
+        return Resources(worker_environment(at_most, slot, self._cpus))
 
-    async def start(self, needs: Needs) -> Replica:
+    async def start(self, resources: Resources) -> Replica:
         if self._on_threads:
             return ThreadReplica()
-        return await ProcessReplica.start(needs.environment, self._workdir)
+        return await ProcessReplica.start(resources.environment, self._workdir)
 
     async def close(self) -> None:
         """Nothing here outlasts its workers."""
 
 
-def place_for(target: Target, server: ServerOptions, in_process: bool) -> Place:
+def placement_for(target: Target, server: ServerOptions, in_process: bool) -> Placement:
     on_threads = in_process or target.kind == "object"
     if server.ray is None:
         return ThisMachine(target.workdir, on_threads)

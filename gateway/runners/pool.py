@@ -15,7 +15,7 @@ from ..config.options import ModelOptions
 from ..errors import StartupError
 from ..logs import log
 from .replica import Replica
-from .scaling import Reading, Scaler
+from .scaling import LoadReading, Scaler
 
 _READING_SECONDS = 0.1
 _FIRST_PAUSE = 0.1
@@ -39,7 +39,7 @@ class PoolMeter(Protocol):
     last_call: float | None
 
 
-class Pool:
+class WorkerPool:
     def __init__(
         self,
         name: str,
@@ -47,7 +47,7 @@ class Pool:
         batcher: Batcher,
         meter: PoolMeter,
         launch: Callable[[int], Awaitable[Replica]],
-        on_stopped: Callable[[Pool], Awaitable[None]],
+        on_stopped: Callable[[WorkerPool], Awaitable[None]],
     ) -> None:
         """`launch` returns a loaded replica for a slot, or raises StartupError."""
         self._label = name
@@ -94,7 +94,7 @@ class Pool:
         while True:
             await asyncio.sleep(_READING_SECONDS)
             snapshot, size = self._batcher.snapshot(), len(self._keepers)
-            reading = Reading(
+            reading = LoadReading(
                 size=size,
                 up=len(self.live),
                 busy=sum(map(self._batcher.is_busy, self.live)),

@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Self
 
 from .socket_replica import SocketReplica
 
@@ -21,7 +22,7 @@ _EXIT_SECONDS = 2.0
 
 class ProcessReplica(SocketReplica):
     @classmethod
-    async def start(cls, environment: Mapping[str, str], workdir: str | None) -> ProcessReplica:
+    async def start(cls, environment: Mapping[str, str], workdir: str | None) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             for end in (ours, theirs):

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
+
 from ..config.options import ModelOptions
 
 THREAD_VARIABLES = (
@@ -20,6 +22,14 @@ THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
     "RAYON_NUM_THREADS",
 )
+
+
+class Resources(Struct, frozen=True):
+    """What a worker is started with. Workers with equal resources can stand in for each other."""
+
+    environment: dict[str, str]
+    cpus: float = 0
+    gpus: float = 0
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

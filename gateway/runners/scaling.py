@@ -10,7 +10,7 @@ SHRINK_AFTER = 30.0
 SPARE_LOAD = 0.6  # A worker may go if the rest would be busy for no more than this share of the time.
 
 
-class Reading(Struct, frozen=True, kw_only=True):
+class LoadReading(Struct, frozen=True, kw_only=True):
     size: int  # Workers, with those that are still starting.
     up: int
     busy: int
@@ -28,7 +28,7 @@ class Scaler:
         self._calm_since: float | None = None
         self._readings = self._busy = 0
 
-    def wanted(self, now: float, reading: Reading) -> int:
+    def wanted(self, now: float, reading: LoadReading) -> int:
         """How many workers there should be. Readings must come at an even pace."""
         size = reading.size
         if not self._is_late(now, reading):
@@ -42,7 +42,7 @@ class Scaler:
         self._late_since = None
         return min(self._most, size + max(1, size // 2))
 
-    def _is_late(self, now: float, reading: Reading) -> bool:
+    def _is_late(self, now: float, reading: LoadReading) -> bool:
         # With a worker free, requests wait by choice or for their sequence, and another would not help.
         if not reading.queued or reading.busy < reading.up:
             self._full_since = None
@@ -53,7 +53,7 @@ class Scaler:
         stalled = now - max(self._full_since, reading.last_call or self._full_since)
         return max(reading.queue_delay, stalled) > self._delay
 
-    def _has_spare(self, now: float, reading: Reading) -> bool:
+    def _has_spare(self, now: float, reading: LoadReading) -> bool:
         if self._calm_since is None:
             self._calm_since, self._readings, self._busy = now, 0, 0
         self._readings += 1

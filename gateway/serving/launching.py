@@ -21,9 +21,10 @@ from ..config.settings import Settings
 from ..config.targets import Target, check_name
 from ..errors import StartupError
 from ..logs import log
-from ..runners.placement import Needs, check_placement, place_for
-from ..runners.pool import Pool
+from ..runners.placement import check_placement, placement_for
+from ..runners.pool import WorkerPool
 from ..runners.replica import Replica
+from ..runners.resources import Resources
 from ..worker.host import Load, Loaded, Open
 from .job import Inference, Job, RequestOptions, submit
 from .meter import Meter
@@ -47,18 +48,18 @@ class Launch:
         self._target = target
         self._settings = settings
         self._meter_for = meter_for
-        self._place = place_for(target, settings.server, in_process)
+        self._placement = placement_for(target, settings.server, in_process)
         self._early = settings.model_options(target, target.name or "", {})  # All but the decorator's.
         self._launched = Launched(target, [], {target.source})
         self._unassigned: set[Replica] = set()
-        self._running: set[Pool] = set()
+        self._running: set[WorkerPool] = set()
 
     async def run(self) -> Launched:
         try:
             await self._start_models()
         except BaseException as error:
             await asyncio.gather(*(model.stop() for model in self._launched.models))
-            await self._place.close()
+            await self._placement.close()
             if isinstance(error, StartupError | OSError):
                 raise StartupError(f"cannot load {self._target}: {error}") from None
             raise
@@ -72,8 +73,8 @@ class Launch:
         search_path = [str(Path(entry).absolute()) for entry in sys.path]
         self._opening = Open(target, code, self._early.init, search_path, self._settings.server.reload)
         self._began = time.monotonic()
-        needs = self._place.needs(self._early, 0)
-        first, declared = await self._open(needs)
+        resources = self._placement.resources(self._early, 0)
+        first, declared = await self._open(resources)
         self._unassigned.add(first)
         if target.name is not None and len(declared) > 1:
             raise StartupError(f"it has several models ({', '.join(declared)}): pick one as {target}:NAME")
@@ -84,7 +85,7 @@ class Launch:
             options = self._settings.model_options(target, name, own)
             check_placement(name, options, self._settings.server)
             # The worker that did the finding can serve, if the decorator asked for nothing else.
-            fits = self._place.needs(options, 0) == needs
+            fits = self._placement.resources(options, 0) == resources
             starts.append((name, options, Load(attribute, options.init), scout if fits else None))
             scout = None if fits else scout
         if scout is not None:
@@ -108,7 +109,7 @@ class Launch:
         signature = started[0][1].signature
         meter = self._meter_for(name, str(options.version))
         model = ServedModel(name, options, signature, input_limits(self._settings.server), meter)
-        model.workers = pool = Pool(name, options, model.batcher, meter, replace, self._model_stopped)
+        model.workers = pool = WorkerPool(name, options, model.batcher, meter, replace, self._model_stopped)
         self._running.add(pool)
         self._launched.models.append(model)
         for slot, (replica, loaded) in enumerate(started):
@@ -118,24 +119,24 @@ class Launch:
         await warm_up(model)
         pool.start_scaling()
 
-    async def _open(self, needs: Needs) -> tuple[Replica, dict[str, dict[str, Any]]]:
+    async def _open(self, resources: Resources) -> tuple[Replica, dict[str, dict[str, Any]]]:
         server = self._settings.server
         logging = {"CARPOOL_LOG_FORMAT": server.log_format, "CARPOOL_LOG_LEVEL": server.log_level}
-        replica = await self._place.start(
-            structs.replace(needs, environment={**needs.environment, **logging})
+        replica = await self._placement.start(
+            structs.replace(resources, environment={**resources.environment, **logging})
         )
         return replica, await _ask_or_stop(replica, self._opening)
 
-    async def _model_stopped(self, pool: Pool) -> None:
+    async def _model_stopped(self, pool: WorkerPool) -> None:
         self._running.discard(pool)
         if not self._running:
-            await self._place.close()
+            await self._placement.close()
 
     async def _load(
         self, options: ModelOptions, slot: int, load: Load, replica: Replica | None = None
     ) -> tuple[Replica, Loaded]:
         if replica is None:
-            replica, _ = await self._open(self._place.needs(options, slot))
+            replica, _ = await self._open(self._placement.resources(options, slot))
         return replica, await _ask_or_stop(replica, load)
 
 

@@ -19,7 +19,7 @@ from ..errors import StartupError
 from ..model.signature import Signature
 from ..runners.upstream.address import Address, parse_address
 from ..runners.upstream.items import ITEMS, ItemCodec
-from ..runners.upstream.link import Request
+from ..runners.upstream.link import UpstreamRequest
 from ..runners.upstream.slots import DEFAULT_WORKERS, Slots
 from ..runners.upstream.translating import (
     ToEmbeddings,
@@ -132,7 +132,9 @@ def _translator(
         return ToEmbeddings(init.model or name)
     if protocol in ("tfserving", "mlflow"):
         return ToPredict() if protocol == "tfserving" else ToInvocations()
-    return ToOpenInference(Request("GET", route.partition("?")[0].removesuffix("/infer"), lines), limits)
+    return ToOpenInference(
+        UpstreamRequest("GET", route.partition("?")[0].removesuffix("/infer"), lines), limits
+    )
 
 
 class _OwnSlots(Slots):

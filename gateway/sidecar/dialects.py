@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from ..runners.upstream.link import Fields, Response
+from ..runners.upstream.link import Fields, UpstreamResponse
 from ..wire import rows
 from ..wire.rows import Mismatch, Tree, is_list, is_object, open_list, open_object, outline, value_of
 from .sharing import Extras, result_rows, share_out
@@ -34,7 +34,7 @@ class Dialect(ABC):
     def read(self, body: bytes, headers: Mapping[str, str]) -> Reading: ...
 
     @abstractmethod
-    def results(self, response: Response, count: int, extras: Extras, alone: bool) -> Tree:
+    def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
         """The reply to `count` rows, as a tree. Raises `Mismatch`."""
 
     def weigh(self, tree: Tree, count: int) -> int:
@@ -81,7 +81,7 @@ def _sole(fields: Mapping[str, Raw], choices: Sequence[str], parameters: Sequenc
     return name
 
 
-def _reply(response: Response, names: Sequence[str], count: int, extras: Extras, alone: bool) -> Tree:
+def _reply(response: UpstreamResponse, names: Sequence[str], count: int, extras: Extras, alone: bool) -> Tree:
     fields = open_object(rows.read(response.body))
     if not any(name in fields for name in names):
         raise Mismatch(f"the reply has no field {' or '.join(map(repr, names))}")
@@ -101,7 +101,7 @@ class Predict(Dialect):
             raise Unmergeable
         return _within(fields, name, _rows_of(fields[name]))
 
-    def results(self, response: Response, count: int, extras: Extras, alone: bool) -> Tree:
+    def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
         return _reply(response, ("predictions", "outputs"), count, extras, alone)
 
 
@@ -123,7 +123,7 @@ class Invocations(Dialect):
             table.tree["index"], table.key = index.tree, (table.key, index.key)
         return _within(fields, name, table)
 
-    def results(self, response: Response, count: int, extras: Extras, alone: bool) -> Tree:
+    def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
         return _reply(response, ("predictions",), count, extras, alone)
 
 
@@ -145,7 +145,7 @@ class Embeddings(Dialect):
         )
         return _within(fields, "input", inner)
 
-    def results(self, response: Response, count: int, extras: Extras, alone: bool) -> Tree:
+    def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
         tree = _reply(response, ("data",), count, extras, alone)
         entries = [open_object(entry) for entry in tree["data"]]
         by_index = {value_of(entry["index"]): entry for entry in entries}
@@ -178,7 +178,7 @@ class ListRoute(Dialect):
             raise Unmergeable
         return _within(fields, name, _rows_of(fields[name]))
 
-    def results(self, response: Response, count: int, extras: Extras, alone: bool) -> Tree:
+    def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
         names = [self._reply_field]
         if not self._reply_field:
             raw = rows.read(response.body)

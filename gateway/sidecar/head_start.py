@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import inf
 
 from ..config.options import ModelOptions
-from ..runners.upstream.link import Request
+from ..runners.upstream.link import UpstreamRequest
 from ..runners.upstream.replica import Sent
 from ..runners.upstream.upstream import Upstream
 from .merging import Envelope
@@ -41,7 +41,7 @@ class HeadStart:
             or (replica := self._upstream.choose()) is None
         ):
             return None
-        return replica.send_ahead(Request("POST", envelope.target, envelope.own_lines, body))
+        return replica.send_ahead(UpstreamRequest("POST", envelope.target, envelope.own_lines, body))
 
     def answered_alone(self, envelope: Envelope, size: int) -> None:
         self._open = False

@@ -19,7 +19,7 @@ from carpool.handlers.forms import ReplyForm
 from ..errors import HttpError
 from ..protocols.base import Protocol
 from ..runners.upstream.address import URL_SAFE
-from ..runners.upstream.link import Request, Response
+from ..runners.upstream.link import UpstreamRequest, UpstreamResponse
 from ..runners.upstream.replica import Sent
 from ..server.http.jobs import Caller, HttpJob
 from ..server.http.plan import Plan, PlannedRequest, explain
@@ -76,7 +76,7 @@ class Merging(Protocol):
         return Inference(cast(Any, None), decoded, _AS_IT_COMES, options, state=label)
 
     def render(self, inference: Inference, result: Any) -> Reply:
-        if type(result) is Response:
+        if type(result) is UpstreamResponse:
             status, fields, body = result.status, end_to_end(result.fields, NOT_RETURNED), result.body
         else:
             body, own_fields = self._destination.dialect.write_reply(result.tree, inference.decoded.data.id)
@@ -165,7 +165,7 @@ class MergingPlan(Plan):
         self, request: PlannedRequest, body: bytes, arrival: float, caller: Caller, sent: Sent | None
     ) -> None:
         envelope, upstream = self.protocol.envelope(request.options), self.protocol.queues.upstream
-        alone = Request("POST", envelope.target, envelope.own_lines, body, repeatable=False)
+        alone = UpstreamRequest("POST", envelope.target, envelope.own_lines, body, repeatable=False)
         seconds = self._deadline(request.options, arrival) - monotonic()
         limit = self.service.options.max_body_bytes
         try:
@@ -179,14 +179,14 @@ class MergedJob(HttpJob, eq=False):
     was_cut: bool = False
     answered: bool = False  # Ahead of the scheduler, which has yet to end it.
 
-    def answer_ahead(self, response: Response) -> None:
+    def answer_ahead(self, response: UpstreamResponse) -> None:
         if response.status == 200 and self.receiver is not None:
             self.deliver(response, Timing(self.rows, self.arrival, monotonic()), None)
             self.answered = True
 
     def deliver(self, result: Any, timing: Timing, headers: dict[str, str] | None) -> None:
         if not self.answered:
-            if type(result) is Response:
+            if type(result) is UpstreamResponse:
                 part = self.inference.decoded.data
                 self.receiver[0].plan.protocol.queues.head_start.answered_alone(part.envelope, len(part.body))
             super().deliver(result, timing, headers)
@@ -221,7 +221,7 @@ class MergedJob(HttpJob, eq=False):
 
     def fail(self, failure: Failure) -> None:
         (request, caller), detail = self.receiver, failure.detail
-        about_a_piece = isinstance(detail, Response | Mismatch) and failure.cause is not Cause.REFUSED
+        about_a_piece = isinstance(detail, UpstreamResponse | Mismatch) and failure.cause is not Cause.REFUSED
         self._drop_head_start()
         if self.answered:
             self.receiver = None
@@ -229,7 +229,7 @@ class MergedJob(HttpJob, eq=False):
             # The cut itself may be what is wrong, and only the whole request gets the true answer.
             self.receiver = None
             request.plan.pass_on(request, self.inference.decoded.data.body, self.arrival, caller)
-        elif type(detail) is Response:
+        elif type(detail) is UpstreamResponse:
             caller.send(request.plan.protocol.render(self.inference, detail), request.reply_lines)
             self._end_with(detail.status)
         else:

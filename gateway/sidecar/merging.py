@@ -10,7 +10,7 @@ from carpool.batching.ticket import Cause, Failure
 from carpool.handlers.compression import inflate
 from carpool.handlers.contract import InputLimits
 
-from ..runners.upstream.link import Fields, Request, Response
+from ..runners.upstream.link import Fields, UpstreamRequest, UpstreamResponse
 from ..runners.upstream.replica import Sent
 from ..runners.upstream.slots import BatchCodec
 from ..runners.upstream.upstream_state import RowMatch
@@ -65,7 +65,7 @@ class Share(Struct, gc=False):
 
 
 class Merger(BatchCodec):
-    """A request that runs alone goes as it came, and gets the upstream's `Response` as it is."""
+    """A request that runs alone goes as it came, and gets the upstream's `UpstreamResponse` as it is."""
 
     def __init__(self, limits: InputLimits) -> None:
         self._limits = limits
@@ -81,21 +81,21 @@ class Merger(BatchCodec):
     def is_bulky(self, payloads: list[Payload]) -> bool:
         return len(payloads) > 1 and sum([len(p[0].body or b"") for p in payloads]) > _BULKY_BYTES
 
-    def request(self, payloads: list[Payload]) -> Request:
+    def request(self, payloads: list[Payload]) -> UpstreamRequest:
         first: Part = payloads[0][0]
         envelope = first.envelope
         if len(payloads) == 1 and first.body is not None:
-            return Request("POST", envelope.target, envelope.own_lines, first.body)
+            return UpstreamRequest("POST", envelope.target, envelope.own_lines, first.body)
         body, fields = envelope.dialect.write_request(rows.join([payload[0].tree for payload in payloads]))
-        return Request("POST", envelope.target, envelope.shared_lines + header_lines(fields), body)
+        return UpstreamRequest("POST", envelope.target, envelope.shared_lines + header_lines(fields), body)
 
-    def answers(self, payloads: list[Payload], response: Response) -> list[Any]:
+    def answers(self, payloads: list[Payload], response: UpstreamResponse) -> list[Any]:
         first: Part = payloads[0][0]
         dialect, counts = first.envelope.dialect, [payload[1] for payload in payloads]
         alone, total, plain = len(payloads) == 1 and first.body is not None, sum(counts), response
         try:
             if coding := response.header("content-encoding"):
-                plain = Response(200, response.fields, inflate(response.body, coding, self._limits))
+                plain = UpstreamResponse(200, response.fields, inflate(response.body, coding, self._limits))
             tree = dialect.results(plain, total, first.route_state.extras, alone)
         except rows.UNREADABLE as error:
             raise Mismatch(f"the reply cannot be read as results: {error!r:.200}") from None
@@ -105,18 +105,18 @@ class Merger(BatchCodec):
         shares = dialect.shares(tree, [payload[0].tree for payload in payloads], counts)
         return [Share(share, fields, total) for share in shares]
 
-    def unsliced(self, payload: Payload, response: Response, mismatch: Mismatch) -> Any:
+    def unsliced(self, payload: Payload, response: UpstreamResponse, mismatch: Mismatch) -> Any:
         if payload[0].body is None:
             message = "the request had to be split, but the upstream does not give one result for each row"
             return Failure(Cause.UPSTREAM, message, mismatch)
         return response
 
-    def failure(self, response: Response) -> Failure:
+    def failure(self, response: UpstreamResponse) -> Failure:
         cause = Cause.BAD_INPUT if response.status < 500 else Cause.UPSTREAM
         return Failure(cause, f"the upstream answered {response.status}", response)
 
     def refusal(self, status: int, retry_after: float) -> Failure:
         message = f"the upstream keeps answering {status}"
         fields = [("content-type", JSON), ("retry-after", str(int(retry_after) + 1))]
-        reply = Response(status, fields, error_reply(status, message).body)
+        reply = UpstreamResponse(status, fields, error_reply(status, message).body)
         return Failure(Cause.REFUSED, message, reply, retry_after)

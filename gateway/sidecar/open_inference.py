@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from ..runners.upstream.link import Fields, Response
+from ..runners.upstream.link import Fields, UpstreamResponse
 from ..wire import rows
 from ..wire.rows import Mismatch, Tree, open_list, open_object, value_of
 from ..wire.v2.tensors import JSON_LENGTH
@@ -62,7 +62,7 @@ class OpenInference(Dialect):
             {**fields, "inputs": tensors}, count, (others, abouts), id=request_id if named else None
         )
 
-    def results(self, response: Response, count: int, extras: Extras, alone: bool) -> Tree:
+    def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
         fields, binary = _open(response.body, response.header(JSON_LENGTH))
         tensors = _tensors(fields["outputs"], binary)
         if (found := {len(tensor["rows"]) for tensor in tensors.values()}) != {count}:

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from ..errors import HttpError
-from ..runners.upstream.link import Fields, Link, Lost, Overlong, Request, Unreachable
-from ..runners.upstream.replica import Replica, Sent
+from ..runners.upstream.link import Fields, Lost, Overlong, Unreachable, UpstreamConnection, UpstreamRequest
+from ..runners.upstream.replica import Sent, UpstreamServer
 from ..runners.upstream.upstream import Upstream
 from ..wire.http import Reply, header_lines
 from .headers import NOT_FORWARDED, NOT_RETURNED, end_to_end
@@ -62,7 +62,7 @@ class PassThrough:
             passing.cancel()
             noticing.cancel()
 
-    async def _pass(self, request: Request, send: Send) -> None:
+    async def _pass(self, request: UpstreamRequest, send: Send) -> None:
         replica, link = await _open(self._upstream, request, steady=False)
         try:
             fields = _returned(replica, link, frozenset({"date"}))
@@ -78,7 +78,12 @@ class PassThrough:
 
 
 async def relay(
-    upstream: Upstream, request: Request, sent: Sent | None, caller: Connection, seconds: float, limit: int
+    upstream: Upstream,
+    request: UpstreamRequest,
+    sent: Sent | None,
+    caller: Connection,
+    seconds: float,
+    limit: int,
 ) -> int:
     """For a request that the express lane has read whole. Returns the status sent, or raises HttpError."""
     try:
@@ -111,7 +116,7 @@ def reply_of(status: int, fields: Fields, body: bytes) -> Reply:
     return Reply(body, content_type, [field for field in fields if field[0] != "content-type"], status)
 
 
-async def _stream(link: Link, fields: Fields, caller: Connection) -> None:
+async def _stream(link: UpstreamConnection, fields: Fields, caller: Connection) -> None:
     caller.open_stream(header_lines(fields))
     try:
         while part := await link.read():
@@ -123,7 +128,9 @@ async def _stream(link: Link, fields: Fields, caller: Connection) -> None:
         caller.close_stream()
 
 
-async def _open(upstream: Upstream, request: Request, steady: bool) -> tuple[Replica, Link]:
+async def _open(
+    upstream: Upstream, request: UpstreamRequest, steady: bool
+) -> tuple[UpstreamServer, UpstreamConnection]:
     try:
         return await upstream.open(request, steady=steady, patient=request.method not in _SAFE_METHODS)
     except Unreachable as error:
@@ -132,17 +139,17 @@ async def _open(upstream: Upstream, request: Request, steady: bool) -> tuple[Rep
         raise HttpError(502, f"the upstream gave no answer: {error}") from None
 
 
-def _request(scope: Scope) -> Request:
+def _request(scope: Scope) -> UpstreamRequest:
     fields = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"]]
     framing, method, query = dict(fields), scope["method"], scope["query_string"]
     target = (scope["raw_path"] + (b"?" + query if query else b"")).decode(errors="surrogateescape")
     length = None if "transfer-encoding" in framing else int(framing.get("content-length", 0))
     lines = header_lines(end_to_end(fields, NOT_FORWARDED))
     body = b"" if "content-length" in framing else None
-    return Request(method, target, lines, body, method in _SAFE_METHODS, length)
+    return UpstreamRequest(method, target, lines, body, method in _SAFE_METHODS, length)
 
 
-def _returned(replica: Replica, link: Link, without: frozenset[str]) -> Fields:
+def _returned(replica: UpstreamServer, link: UpstreamConnection, without: frozenset[str]) -> Fields:
     """A redirect to the upstream's own address would lead the caller round the sidecar."""
     address = replica.address
     base = f"{'https' if address.tls else 'http'}://{address.authority}{address.path}"

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Mapping
-from typing import cast
 
 from ...version import __version__
 from ..process import ProcessReplica
@@ -49,10 +48,10 @@ class _Piped(ProcessReplica):
         return data
 
 
-class Worker:
+class WorkerActor:
     async def start(self, environment: dict[str, str]) -> tuple[str, str]:
         """Returns this node's version of Carpool, and the folder of the shipped files."""
-        self._process = cast(_Piped, await _Piped.start(environment, None))
+        self._process = await _Piped.start(environment, None)
         return __version__, os.getcwd()
 
     async def write(self, data: bytes) -> None:

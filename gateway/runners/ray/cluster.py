@@ -1,7 +1,7 @@
 """The Ray runner, as the front sees it.
 
 Ray's client takes over signals, blocks, and exits its process when the cluster's head is lost. So it runs
-in a process of its own (`ray_driver`), which joins a socket of ours to each actor (`ray_actor`).
+in a process of its own (`driver.py`), which joins a socket of ours to each actor (`actor.py`).
 """
 
 from __future__ import annotations
@@ -27,9 +27,8 @@ from ...config.targets import Target
 from ...errors import StartupError
 from ...logs import log
 from ...worker.host import Loaded, Open
-from ..placement import Needs
 from ..replica import Replica
-from ..resources import THREAD_VARIABLES
+from ..resources import THREAD_VARIABLES, Resources
 from ..socket_replica import SocketReplica
 from . import shipping
 
@@ -57,7 +56,7 @@ class RayCluster:
             raise StartupError(str(MissingExtra("--ray", "ray")))
         self._address = address
         self._target = target
-        self._cargo = shipping.cargo_of(target)
+        self._bundle = shipping.bundle_of(target)
         self._secrets = [
             path for path in (server.api_keys_file, server.admin_key_file, server.tls_key) if path
         ]
@@ -65,24 +64,27 @@ class RayCluster:
         self._archive = ""
         self._driver: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def needs(self, options: ModelOptions, slot: int) -> Needs:
+    def resources(self, options: ModelOptions, slot: int) -> Resources:
         cpus = 1 if options.cpus is None else options.cpus
-        return Needs(dict.fromkeys(THREAD_VARIABLES, str(max(1, int(cpus)))), cpus, options.gpus)
+        return Resources(dict.fromkeys(THREAD_VARIABLES, str(max(1, int(cpus)))), cpus, options.gpus)
 
-    async def start(self, needs: Needs) -> Replica:
-        if self._cargo is not None and self._scratch is None:
+    async def start(self, resources: Resources) -> Replica:
+        if self._bundle is not None and self._scratch is None:
             self._scratch = tempfile.TemporaryDirectory(prefix="carpool-", ignore_cleanup_errors=True)
             self._archive = os.path.join(self._scratch.name, "model.zip")
-            await asyncio.to_thread(shipping.pack, self._cargo, Path(self._archive), self._secrets)
-        (channel, far_channel), (leash, far_leash) = socket.socketpair(), socket.socketpair()
+            await asyncio.to_thread(shipping.pack, self._bundle, Path(self._archive), self._secrets)
+        (channel, far_channel), (control_socket, far_control) = (
+            socket.socketpair(),
+            socket.socketpair(),
+        )
         for end in (channel, far_channel):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-        replica = RayReplica(leash, self._cargo)
+        replica = RayReplica(control_socket, self._bundle)
         try:
-            with far_channel, far_leash:
+            with far_channel, far_control:
                 await asyncio.get_running_loop().create_unix_connection(lambda: replica, sock=channel)
-                socket.send_fds(self._control(), [b"+"], [far_channel.fileno(), far_leash.fileno()])
-            await self._place(replica, needs)
+                socket.send_fds(self._driver_socket(), [b"+"], [far_channel.fileno(), far_control.fileno()])
+            await self._place(replica, resources)
         except BaseException:
             replica.kill()
             raise
@@ -97,7 +99,7 @@ class RayCluster:
         if self._scratch is not None:
             await asyncio.to_thread(self._scratch.cleanup)
 
-    def _control(self) -> socket.socket:
+    def _driver_socket(self) -> socket.socket:
         """The socket to the driver, which is started if it is not running."""
         if self._driver is not None:
             process, control = self._driver
@@ -117,14 +119,14 @@ class RayCluster:
         self._driver = process, control
         return control
 
-    async def _place(self, replica: RayReplica, needs: Needs) -> None:
-        room = f"room for a worker (cpus={needs.cpus:g}, gpus={needs.gpus:g})"
+    async def _place(self, replica: RayReplica, resources: Resources) -> None:
+        room = f"room for a worker (cpus={resources.cpus:g}, gpus={resources.gpus:g})"
         notice = asyncio.get_running_loop().call_later(
             _QUIET_SECONDS, log.warning, "%s: waiting for Ray to find %s", self._target, room
         )
         try:
             async with asyncio.timeout(PLACEMENT_SECONDS):
-                replica.folder = await replica.ask(structs.asdict(needs))
+                replica.folder = await replica.ask(resources)
         except TimeoutError:
             raise StartupError(f"Ray found no {room} in {PLACEMENT_SECONDS:g} s") from None
         finally:
@@ -132,36 +134,36 @@ class RayCluster:
 
 
 class RayReplica(SocketReplica):
-    def __init__(self, leash: socket.socket, cargo: shipping.Cargo | None) -> None:
-        """Closing `leash` kills the actor. If the actor ends first, the driver writes there how."""
+    def __init__(self, control_socket: socket.socket, bundle: shipping.Bundle | None) -> None:
+        """Closing `control_socket` kills the actor. If the actor ends first, the driver writes there how."""
         super().__init__()
         self.folder = ""  # Where its node keeps the shipped files.
-        self._leash = leash
-        self._cargo = cargo
+        self._control_socket = control_socket
+        self._bundle = bundle
 
     async def ask(self, message: Any) -> Any:
         """Paths are the front's here, and the node's over there."""
         if isinstance(message, Open):
-            target = shipping.arrived(message.target, self._cargo, self.folder)
+            target = shipping.arrived(message.target, self._bundle, self.folder)
             message = structs.replace(message, target=target, search_path=[])
         answer = await super().ask(message)
         if isinstance(answer, Loaded):
-            cargo, shipped = self._cargo, [Path(path) for path in answer.files]
+            bundle, shipped = self._bundle, [Path(path) for path in answer.files]
             answer.files = [
-                str(cargo.folder / path.relative_to(self.folder))
+                str(bundle.folder / path.relative_to(self.folder))
                 for path in shipped
-                if cargo is not None and path.is_relative_to(self.folder)
+                if bundle is not None and path.is_relative_to(self.folder)
             ]
         return answer
 
     def connection_lost(self, exc: Exception | None) -> None:
         how = b""
-        with suppress(OSError), self._leash:
-            how = self._leash.recv(1 << 16, socket.MSG_DONTWAIT)
+        with suppress(OSError), self._control_socket:
+            how = self._control_socket.recv(1 << 16, socket.MSG_DONTWAIT)
         self.lost(how.decode(errors="replace") or "lost its link to Ray")
 
     def kill(self) -> None:
-        self._leash.close()
+        self._control_socket.close()
         self._hang_up()
 
     async def stop(self) -> None:

@@ -16,12 +16,13 @@ from urllib.parse import urlsplit
 
 from ...version import __version__
 from ...worker import framing
+from ..resources import Resources
 
 _CHUNK = 4 << 20
 _CONNECT_SECONDS = 5.0
 _REASON_CHARS = 2000
 
-Order = tuple[socket.socket, socket.socket]  # The worker's messages, and its leash.
+Order = tuple[socket.socket, socket.socket]  # The worker's messages, and its control socket.
 
 
 def main() -> None:
@@ -52,19 +53,19 @@ def _connect(address: str, archive: str) -> Any:
         socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
     import ray
 
-    from .actor import Worker
+    from .actor import WorkerActor
 
     ray.init(address, runtime_env={"working_dir": archive} if archive else None, logging_level=logging.ERROR)
     # The front replaces lost workers itself. Spreading them makes a lost node cost fewer.
-    return ray.remote(max_restarts=0, scheduling_strategy="SPREAD")(Worker)
+    return ray.remote(max_restarts=0, scheduling_strategy="SPREAD")(WorkerActor)
 
 
 def _refuse(orders: SimpleQueue[Order], reason: str) -> NoReturn:
     refused = [orders.get()]
     while not orders.empty():
         refused.append(orders.get())
-    for _, leash in refused:
-        _tell(leash, reason)
+    for _, control_socket in refused:
+        _tell(control_socket, reason)
     os._exit(1)
 
 
@@ -74,25 +75,25 @@ async def _serve(actors: Any, orders: SimpleQueue[Order]) -> None:
             tasks.create_task(_attend(actors, *await asyncio.to_thread(orders.get)))
 
 
-async def _attend(actors: Any, channel: socket.socket, leash: socket.socket) -> None:
-    """One actor's life. It ends with its worker, or as soon as the front lets go of the leash."""
+async def _attend(actors: Any, channel: socket.socket, control_socket: socket.socket) -> None:
+    """One actor's life. It ends with its worker, or as soon as the front closes the control socket."""
     import ray
 
     actor = None
     steps: list[asyncio.Task[Any]] = []
-    with channel, leash:
+    with channel, control_socket:
         try:
-            needs = await asyncio.to_thread(framing.receive, channel)
-            actor = actors.options(num_cpus=needs["cpus"], num_gpus=needs["gpus"]).remote()
+            resources: Resources = await asyncio.to_thread(framing.receive, channel)
+            actor = actors.options(num_cpus=resources.cpus, num_gpus=resources.gpus).remote()
             channel.setblocking(False)
-            leash.setblocking(False)
-            relay = asyncio.create_task(_relay(actor, channel, needs["environment"]))
-            steps = [relay, asyncio.create_task(asyncio.get_running_loop().sock_recv(leash, 1))]
+            control_socket.setblocking(False)
+            relay = asyncio.create_task(_relay(actor, channel, resources.environment))
+            steps = [relay, asyncio.create_task(asyncio.get_running_loop().sock_recv(control_socket, 1))]
             await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)
             if relay.done():
-                _tell(leash, relay.result())
+                _tell(control_socket, relay.result())
         except Exception as error:
-            _tell(leash, _explain(error))
+            _tell(control_socket, _explain(error))
         await _cancel(steps)
     if actor is not None:
         with suppress(Exception):  # Its node may be gone.
@@ -142,6 +143,6 @@ def _explain(error: Exception) -> str:
     return f"was lost by Ray: {text or type(error).__name__}"
 
 
-def _tell(leash: socket.socket, how: str) -> None:
+def _tell(control_socket: socket.socket, how: str) -> None:
     with suppress(OSError):
-        leash.send(how[:_REASON_CHARS].encode(errors="replace"))
+        control_socket.send(how[:_REASON_CHARS].encode(errors="replace"))

@@ -18,7 +18,7 @@ from ...wire.http import header_lines
 from ...wire.rows import UNREADABLE, Mismatch
 from ...worker.execution import Payload
 from ...worker.failures import MAX_ERROR_CHARS, failure_from
-from .link import Request, Response
+from .link import UpstreamRequest, UpstreamResponse
 from .slots import BatchCodec
 from .translating import ToOpenInference, Translator
 from .upstream_state import RowMatch
@@ -46,13 +46,13 @@ class ItemCodec(BatchCodec):
         is_tensor = type(first) is list and bool(first) and (len(first) > 256 or type(first[0]) is list)
         return is_tensor or sum([payload[1] for payload in payloads]) > _BULKY_ROWS
 
-    def request(self, payloads: list[Payload]) -> Request:
+    def request(self, payloads: list[Payload]) -> UpstreamRequest:
         extra = payloads[0][4]
         parameters = json.loads(extra.parameters) if extra and extra.parameters else {}
         body, fields = self._translator.write([item for one in payloads for item in one[0]], parameters)
-        return Request("POST", self._route, self._lines + header_lines(fields), body)
+        return UpstreamRequest("POST", self._route, self._lines + header_lines(fields), body)
 
-    def answers(self, payloads: list[Payload], response: Response) -> list[Any]:
+    def answers(self, payloads: list[Payload], response: UpstreamResponse) -> list[Any]:
         joined = Joined((), sum([payload[1] for payload in payloads]), range(len(payloads)), {}, payloads)
         try:
             result = self._translator.read(jsonio.loads(response.body, self._limits))
@@ -68,10 +68,10 @@ class ItemCodec(BatchCodec):
             raise Mismatch(f"the reply cannot be read as results: {error!r:.200}") from None
         return [failure_from(one) if isinstance(one, BaseException) else one for one in results]
 
-    def unsliced(self, payload: Payload, response: Response, mismatch: Mismatch) -> Any:
+    def unsliced(self, payload: Payload, response: UpstreamResponse, mismatch: Mismatch) -> Any:
         return Failure(Cause.UPSTREAM, "the upstream's reply does not have one result for each row")
 
-    def failure(self, response: Response) -> Failure:
+    def failure(self, response: UpstreamResponse) -> Failure:
         text = response.body[:MAX_ERROR_CHARS].decode(errors="replace")
         if response.status in _CALLERS_FAULTS:
             status = 413 if response.status == 413 else 400

@@ -15,7 +15,7 @@ MAX_REPLY_HEAD_BYTES = 1 << 20
 _READ_AHEAD_BYTES = 1 << 20
 
 
-class Request(Struct):
+class UpstreamRequest(Struct):
     method: str
     target: str  # Escaped, and relative to the upstream's own path.
     lines: bytes = b""  # Headers, less Host and those that frame the body.
@@ -24,7 +24,7 @@ class Request(Struct):
     length: int | None = None  # Of a streamed body, if known.
 
 
-class Response(Struct):
+class UpstreamResponse(Struct):
     status: int
     fields: Fields
     body: bytes
@@ -45,10 +45,10 @@ class Overlong(Exception):
     """The reply is larger than may be held."""
 
 
-class Link(asyncio.Protocol):
+class UpstreamConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, on_end: Callable[[Link], None]) -> None:
+    def __init__(self, on_end: Callable[[UpstreamConnection], None]) -> None:
         """`on_end` is told when the connection closes."""
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
@@ -62,7 +62,7 @@ class Link(asyncio.Protocol):
         self._chunks: list[bytes] = []
         self._held = 0
         # Told of a whole reply that `read` has not begun on, a few turns of the loop before any reader.
-        self.on_whole: Callable[[Response], None] | None = None
+        self.on_whole: Callable[[UpstreamResponse], None] | None = None
         self.complete = True
         self.heard = 0  # Bytes of the reply so far.
         self.status = 0
@@ -76,7 +76,7 @@ class Link(asyncio.Protocol):
         read = self.complete and not self._chunks
         return read and self._keep_alive and not unsent
 
-    def send(self, start: bytes, request: Request) -> None:
+    def send(self, start: bytes, request: UpstreamRequest) -> None:
         """`start` is the request line and the Host header."""
         self.complete, self.heard, self.status, self.fields = False, 0, 0, []
         self._bodiless = request.method == "HEAD"
@@ -113,14 +113,14 @@ class Link(asyncio.Protocol):
             self.transport.resume_reading()
         return data
 
-    async def read_whole(self, limit: int) -> Response:
+    async def read_whole(self, limit: int) -> UpstreamResponse:
         parts, size = [], 0
         while part := await self.read():
             parts.append(part)
             size += len(part)
             if size > limit:
                 raise Overlong(f"the upstream's reply is over {limit} bytes (max_body_bytes)")
-        return Response(self.status, self.fields, b"".join(parts))
+        return UpstreamResponse(self.status, self.fields, b"".join(parts))
 
     def close(self) -> None:
         self.on_whole = None
@@ -176,7 +176,7 @@ class Link(asyncio.Protocol):
         if self.on_whole is not None and self._broken is None:
             if self.complete:
                 on_whole, self.on_whole = self.on_whole, None
-                on_whole(Response(self.status, self.fields, b"".join(self._chunks)))
+                on_whole(UpstreamResponse(self.status, self.fields, b"".join(self._chunks)))
             elif not self._chunks:
                 return  # Many servers write the head apart, just ahead of the body.
         if self._held > _READ_AHEAD_BYTES and not (self._paused or self.transport.is_closing()):

@@ -11,7 +11,7 @@ from functools import partial
 
 from ...logs import log
 from .address import Address
-from .link import Link, Lost, Overlong, Request, Response, Unreachable
+from .link import Lost, Overlong, Unreachable, UpstreamConnection, UpstreamRequest, UpstreamResponse
 
 HEALTH_PATHS = ("/v2/health/ready", "/readyz", "/health", "/ping", "/healthz")
 CONNECT_SECONDS = 3.0
@@ -21,15 +21,16 @@ FRAGILE_SECONDS = 5.0
 _MOST_IDLE = 64
 _MAX_HEALTH_BYTES = 1 << 20
 
-Greeting = Callable[["Replica"], Awaitable[None]]  # Runs each time a replica comes up, before its first call.
+# Runs each time a replica comes up, before its first call.
+Greeting = Callable[["UpstreamServer"], Awaitable[None]]
 
 
 class Sent:
-    """A request that is already on its way. Either `Replica.open` takes it over, or it is dropped."""
+    """A request that is already on its way. Either `UpstreamServer.open` takes it over, or it is dropped."""
 
-    def __init__(self, replica: Replica, link: Link) -> None:
+    def __init__(self, replica: UpstreamServer, link: UpstreamConnection) -> None:
         self.replica = replica
-        self.link: Link | None = link
+        self.link: UpstreamConnection | None = link
 
     def drop(self) -> None:
         link, self.link = self.link, None
@@ -38,7 +39,7 @@ class Sent:
             self.replica.release(link)
 
 
-class Replica:
+class UpstreamServer:
     def __init__(
         self, address: Address, health_path: str | None, on_change: Callable[[], None], greet: Greeting | None
     ) -> None:
@@ -50,7 +51,7 @@ class Replica:
         self.busy = 0  # Requests in hand.
         self._on_change, self._greet = on_change, greet
         self._given_path = self._health_path = health_path  # "": it has none. None: not yet known.
-        self._idle: list[Link] = []
+        self._idle: list[UpstreamConnection] = []
         self._tls = ssl.create_default_context() if address.tls else None
         self._start = f"%b {address.path.replace('%', '%%')}%b HTTP/1.1\r\nhost: %b\r\n".encode()
         self._authority = address.authority.encode()
@@ -58,7 +59,7 @@ class Replica:
         self._shaken_at = 0.0
         self._look_now = asyncio.Event()
 
-    def send_ahead(self, request: Request) -> Sent | None:
+    def send_ahead(self, request: UpstreamRequest) -> Sent | None:
         """Send a repeatable request now, if that needs no new connection."""
         if not self._idle or self.busy or self.fragile:
             return None
@@ -67,9 +68,9 @@ class Replica:
         self.busy += 1
         return Sent(self, link)
 
-    async def open(self, request: Request, sent: Sent | None = None) -> Link:
+    async def open(self, request: UpstreamRequest, sent: Sent | None = None) -> UpstreamConnection:
         """Send a request and wait for its reply's head. Give the link back with `release`."""
-        link: Link | None
+        link: UpstreamConnection | None
         if sent is not None and sent.link is not None:
             link, sent.link = sent.link, None
         else:
@@ -95,14 +96,14 @@ class Replica:
             self.busy -= 1
             raise
 
-    def release(self, link: Link) -> None:
+    def release(self, link: UpstreamConnection) -> None:
         self.busy -= 1
         if link.reusable and len(self._idle) < _MOST_IDLE:
             self._idle.append(link)
         else:
             link.close()
 
-    async def fetch(self, request: Request, limit: int, sent: Sent | None = None) -> Response:
+    async def fetch(self, request: UpstreamRequest, limit: int, sent: Sent | None = None) -> UpstreamResponse:
         link = await self.open(request, sent)
         try:
             return await link.read_whole(limit)
@@ -181,13 +182,13 @@ class Replica:
         return ""
 
     async def _status(self, path: str) -> int:
-        return (await self.fetch(Request("GET", path), _MAX_HEALTH_BYTES)).status
+        return (await self.fetch(UpstreamRequest("GET", path), _MAX_HEALTH_BYTES)).status
 
-    def _start_of(self, request: Request) -> bytes:
+    def _start_of(self, request: UpstreamRequest) -> bytes:
         target = request.target.encode(errors="surrogateescape")
         return self._start % (request.method.encode(), target, self._authority)
 
-    async def _exchange(self, link: Link, unsent: Request | None) -> Link:
+    async def _exchange(self, link: UpstreamConnection, unsent: UpstreamRequest | None) -> UpstreamConnection:
         try:
             if unsent is not None:
                 link.send(self._start_of(unsent), unsent)
@@ -197,8 +198,12 @@ class Replica:
             raise
         return link
 
-    async def _connect(self) -> Link:
-        loop, address, make = asyncio.get_running_loop(), self.address, partial(Link, self._forget)
+    async def _connect(self) -> UpstreamConnection:
+        loop, address, make = (
+            asyncio.get_running_loop(),
+            self.address,
+            partial(UpstreamConnection, self._forget),
+        )
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 if address.socket is not None:
@@ -209,6 +214,6 @@ class Replica:
         self.mark_down(trouble)
         raise Unreachable(trouble)
 
-    def _forget(self, link: Link) -> None:
+    def _forget(self, link: UpstreamConnection) -> None:
         if link in self._idle:
             self._idle.remove(link)

@@ -18,7 +18,7 @@ from ...logs import Quoted, Throttle
 from ...wire.rows import Mismatch
 from ...worker.execution import Payload
 from ...worker.failures import failure_from, model_failure
-from .link import Lost, Overlong, Request, Response, Unreachable
+from .link import Lost, Overlong, Unreachable, UpstreamRequest, UpstreamResponse
 from .replica import Sent
 from .upstream import Upstream
 from .upstream_state import Refusals, RowMatch, SizeLimit, remember
@@ -43,15 +43,15 @@ class BatchCodec(Protocol):
 
     def is_bulky(self, payloads: list[Payload]) -> bool: ...
 
-    def request(self, payloads: list[Payload]) -> Request: ...
+    def request(self, payloads: list[Payload]) -> UpstreamRequest: ...
 
-    def answers(self, payloads: list[Payload], response: Response) -> list[Any]:
+    def answers(self, payloads: list[Payload], response: UpstreamResponse) -> list[Any]:
         """One result for each payload, from a 200. Raises `Mismatch`."""
 
-    def unsliced(self, payload: Payload, response: Response, mismatch: Mismatch) -> Any:
+    def unsliced(self, payload: Payload, response: UpstreamResponse, mismatch: Mismatch) -> Any:
         """The result for a request that ran alone, and whose 200 does not match its rows."""
 
-    def failure(self, response: Response) -> Failure: ...
+    def failure(self, response: UpstreamResponse) -> Failure: ...
 
     def refusal(self, status: int, retry_after: float) -> Failure:
         """For those whom the upstream keeps turning away. It must quote nothing of theirs."""
@@ -170,7 +170,9 @@ class Slots:
         row_match.matched(merged)
         return answers
 
-    async def _send(self, key: Hashable, request: Request, sent: Sent | None) -> Response | Fault | Failure:
+    async def _send(
+        self, key: Hashable, request: UpstreamRequest, sent: Sent | None
+    ) -> UpstreamResponse | Fault | Failure:
         """A `Failure` is for every request in the call."""
         upstream, now = self._upstream, monotonic()
         refusals = self._refusals.get(key) if self._refusals else None

@@ -17,8 +17,8 @@ from carpool.handlers.tensors import from_lists, object_array, text_if_utf8
 
 from ...wire.rows import UNREADABLE, Mismatch
 from ...wire.v2.tensors import JSON_LENGTH
-from .link import Fields, Request
-from .replica import Replica
+from .link import Fields, UpstreamRequest
+from .replica import UpstreamServer
 
 Message = tuple[bytes, Fields]
 
@@ -35,7 +35,7 @@ _MAX_METADATA_BYTES = 4 << 20
 class Translator(ABC):
     takes_parameters = True
 
-    async def greet(self, replica: Replica) -> None:  # noqa: B027 (most protocols have nothing to ask)
+    async def greet(self, replica: UpstreamServer) -> None:  # noqa: B027 (most protocols have nothing to ask)
         """Learn what is needed of a replica that has come up."""
 
     @abstractmethod
@@ -106,11 +106,11 @@ class ToListRoute(Translator):
 class ToOpenInference(Translator):
     """An item that is an object gives a tensor for each field; any other gives one tensor."""
 
-    def __init__(self, metadata: Request, limits: InputLimits) -> None:
+    def __init__(self, metadata: UpstreamRequest, limits: InputLimits) -> None:
         self._metadata, self._limits = metadata, limits
         self._declared: dict[str, tuple[str | None, int]] = {}  # Each input's dtype and rank.
 
-    async def greet(self, replica: Replica) -> None:
+    async def greet(self, replica: UpstreamServer) -> None:
         response = await replica.fetch(self._metadata, _MAX_METADATA_BYTES)
         with suppress(*UNREADABLE):  # Many servers describe nothing, and take what they are given.
             inputs = jsonio.loads(response.body, self._limits)["inputs"]

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from ...errors import StartupError
 from .address import Address
-from .link import Link, Request, Unreachable
-from .replica import Greeting, Replica
+from .link import Unreachable, UpstreamConnection, UpstreamRequest
+from .replica import Greeting, UpstreamServer
 
 LONGEST_PATIENCE = 10.0
 
@@ -26,7 +26,7 @@ class Upstream:
     ) -> None:
         if health_path is not None and not re.fullmatch(r"/[!-~]*", health_path):
             raise StartupError(f"the health path must be a path such as /ready, not {health_path!r}")
-        self.replicas = [Replica(address, health_path, self._changed, greet) for address in addresses]
+        self.replicas = [UpstreamServer(address, health_path, self._changed, greet) for address in addresses]
         # How long requests wait for an upstream that is away or refusing, before they are told so.
         self.patience = min(LONGEST_PATIENCE, timeout / 3)
         self.given_up = False  # It has been away for longer than that.
@@ -59,7 +59,7 @@ class Upstream:
             watcher.cancel()
         await asyncio.gather(*self._watchers, return_exceptions=True)
 
-    def choose(self, avoiding: Container[Replica] = ()) -> Replica | None:
+    def choose(self, avoiding: Container[UpstreamServer] = ()) -> UpstreamServer | None:
         """The healthy replica with the least in hand. Equals take turns."""
         self._turn = turn = (self._turn + 1) % len(self.replicas)
         chosen = None
@@ -68,7 +68,9 @@ class Upstream:
                 chosen = replica
         return chosen
 
-    async def open(self, request: Request, *, steady: bool, patient: bool) -> tuple[Replica, Link]:
+    async def open(
+        self, request: UpstreamRequest, *, steady: bool, patient: bool
+    ) -> tuple[UpstreamServer, UpstreamConnection]:
         """Send a request to whichever replica takes it. Raises `Unreachable` or `Lost`.
 
         `steady` prefers the first healthy one, for requests that build on each other.

@@ -6,8 +6,8 @@ import re
 from collections.abc import Hashable
 from typing import TypeVar
 
-from .link import Response
-from .replica import Replica
+from .link import UpstreamResponse
+from .replica import UpstreamServer
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -69,7 +69,7 @@ class SizeLimit:
             self._unexplained -= rows
             self._exists = self._unexplained <= 0
 
-    def explains(self, response: Response, rows: int, merged: bool) -> bool:
+    def explains(self, response: UpstreamResponse, rows: int, merged: bool) -> bool:
         if response.status == 413 or _BATCH_LIMIT.search(response.body[:2000]):
             return True
         if not merged:
@@ -88,16 +88,16 @@ class Refusals:
     def __init__(self, now: float) -> None:
         self.since = now
         self.status = 503
-        self.until: dict[Replica, float] = {}
+        self.until: dict[UpstreamServer, float] = {}
         self._pause = FIRST_PAUSE
 
-    def add(self, now: float, replica: Replica, response: Response) -> None:
+    def add(self, now: float, replica: UpstreamServer, response: UpstreamResponse) -> None:
         asked = response.header("retry-after") or ""
         seconds = float(asked) if re.fullmatch(r"\d{1,6}(\.\d{1,6})?", asked) else 0.0
         self.status, self.until[replica] = response.status, now + max(seconds, self._pause)
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
 
-    def resting(self, now: float) -> list[Replica]:
+    def resting(self, now: float) -> list[UpstreamServer]:
         return [replica for replica, until in self.until.items() if until > now]
 
     def is_stale(self, now: float) -> bool:

@@ -7,9 +7,9 @@ import pytest
 from carpool.config.options import ModelOptions, ServerOptions
 from carpool.config.targets import Target, parse_target
 from carpool.errors import StartupError
-from carpool.runners.placement import check_placement, place_for
+from carpool.runners.placement import check_placement, placement_for
 from carpool.runners.ray import shipping
-from carpool.runners.scaling import Reading, Scaler
+from carpool.runners.scaling import LoadReading, Scaler
 from tests.serving import Server, wait_until, write
 
 
@@ -18,7 +18,7 @@ def sizes(seconds, *, size, busy, queued=0, delay=0.0, up=None, target=None, cal
     scaler, seen = Scaler(1, 6, target), []
     for tick in range(seconds * 8 + 1):
         now, live = 100 + tick / 8, size if up is None else up
-        reading = Reading(
+        reading = LoadReading(
             size=size,
             up=live,
             busy=live if busy is None else busy,
@@ -56,7 +56,7 @@ def test_waiting_behind_one_long_call_counts():
 def test_a_short_burst_adds_nothing():
     scaler = Scaler(1, 4, None)
     for tick in range(200):
-        reading = Reading(size=1, up=1, busy=1, queued=50 * (tick % 8 < 6), queue_delay=0.3)
+        reading = LoadReading(size=1, up=1, busy=1, queued=50 * (tick % 8 < 6), queue_delay=0.3)
         assert scaler.wanted(tick / 8, reading) == 1
 
 
@@ -71,8 +71,8 @@ def test_a_worker_stays_if_the_rest_would_be_too_busy():
 def test_threads_allow_for_the_maximum(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("carpool.runners.placement.usable_cpus", lambda: 16)
-    place = place_for(Target(kind="module", source="m"), ServerOptions(), in_process=False)
-    assert place.needs(ModelOptions(max_workers=4), 0).environment["OMP_NUM_THREADS"] == "4"
+    place = placement_for(Target(kind="module", source="m"), ServerOptions(), in_process=False)
+    assert place.resources(ModelOptions(max_workers=4), 0).environment["OMP_NUM_THREADS"] == "4"
 
 
 @pytest.mark.parametrize(
@@ -93,13 +93,13 @@ def test_an_option_that_cannot_apply_is_refused(options, ray, message):
 def test_no_address_makes_ray_start_a_cluster_of_its_own(address, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     with pytest.raises(StartupError, match="a running cluster"):
-        place_for(Target(kind="module", source="m"), ServerOptions(ray=address), in_process=False)
+        placement_for(Target(kind="module", source="m"), ServerOptions(ray=address), in_process=False)
 
 
 def shipped(folder, target, **options):
     archive = folder.parent / "out" / "model.zip"
     archive.parent.mkdir(exist_ok=True)
-    shipping.pack(shipping.cargo_of(parse_target(target, folder)), archive, **options)
+    shipping.pack(shipping.bundle_of(parse_target(target, folder)), archive, **options)
     return set(zipfile.ZipFile(archive).namelist())
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool.errors import StartupError
-from carpool.runners.upstream.link import Response
+from carpool.runners.upstream.link import UpstreamResponse
 from carpool.sidecar.dialects import Embeddings, Invocations, ListRoute, Predict
 from carpool.sidecar.open_inference import OpenInference
 from carpool.sidecar.routes import Routes
@@ -27,7 +27,9 @@ def read(dialect, document, headers=None):
 
 
 def results(dialect, document, count, extras=None, alone=False):
-    return dialect.results(Response(200, [], json.dumps(document).encode()), count, extras or Extras(), alone)
+    return dialect.results(
+        UpstreamResponse(200, [], json.dumps(document).encode()), count, extras or Extras(), alone
+    )
 
 
 @seeded

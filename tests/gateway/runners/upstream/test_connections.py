@@ -7,8 +7,8 @@ import pytest
 
 from carpool.errors import StartupError
 from carpool.runners.upstream.address import parse_address
-from carpool.runners.upstream.link import Lost, Overlong, Request
-from carpool.runners.upstream.replica import Replica
+from carpool.runners.upstream.link import Lost, Overlong, UpstreamRequest
+from carpool.runners.upstream.replica import UpstreamServer
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 HANG_UP = None
@@ -29,7 +29,7 @@ async def scripted(*steps):
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
     address = parse_address(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/base%20path/")
-    yield Replica(address, None, lambda: None, None), seen
+    yield UpstreamServer(address, None, lambda: None, None), seen
     server.close()
 
 
@@ -48,7 +48,7 @@ def outcomes(steps, requests):
     return asyncio.run(run())
 
 
-GET, ONCE = Request("GET", "/"), Request("POST", "/", repeatable=False)
+GET, ONCE = UpstreamRequest("GET", "/"), UpstreamRequest("POST", "/", repeatable=False)
 CHUNKED = b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nab\r\n"
 TIMED_OUT = b"HTTP/1.1 408 Timeout\r\ncontent-length: 0\r\n\r\n"
 
@@ -79,7 +79,7 @@ def test_replies_and_broken_connections(steps, requests, results, sent, connecti
 def test_the_upstreams_own_path_comes_first():
     async def run():
         async with scripted(OK) as (replica, seen):
-            await replica.fetch(Request("GET", "/x?y=%20"), 100)
+            await replica.fetch(UpstreamRequest("GET", "/x?y=%20"), 100)
         return seen[0][1]
 
     assert asyncio.run(run()).startswith(b"GET /base%20path/x?y=%20 HTTP/1.1\r\nhost: 127.0.0.1:")
