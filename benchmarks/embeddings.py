@@ -27,7 +27,7 @@ import uvloop
 
 from carpool.tools.bench.channel import Flight
 from carpool.tools.bench.generator import ask, generate
-from carpool.tools.bench.http import HttpChannel, Request
+from carpool.tools.bench.http import HttpChannel, HttpRequest
 from carpool.tools.bench.results import Load, Run
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -101,7 +101,7 @@ async def measure(
 ) -> tuple[Run, Any]:
     bodies = (json.dumps({"model": MODEL, "input": text, "encoding_format": "base64"}) for text in texts)
     channel = HttpChannel(
-        url, [Request(body.encode()) for body in bodies], {"content-type": "application/json"}
+        url, [HttpRequest(body.encode()) for body in bodies], {"content-type": "application/json"}
     )
     give_up = time.monotonic() + 600
     while (first := await ask(channel, 0, 60)).status != 200:

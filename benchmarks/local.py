@@ -15,7 +15,7 @@ import msgspec
 import uvloop
 
 from carpool.tools.bench.generator import generate
-from carpool.tools.bench.http import HttpChannel, Request
+from carpool.tools.bench.http import HttpChannel, HttpRequest
 from carpool.tools.bench.results import Load, Run
 
 
@@ -45,7 +45,9 @@ def load(
     url: str, pairs: Sequence[tuple[Any, Any]], headers: Mapping[str, str] | None = None, **shape: Any
 ) -> Run:
     """Send each pair's input in turn, and check each reply against its answer."""
-    requests = [Request(msgspec.json.encode(item), {"content-type": "application/json"}) for item, _ in pairs]
+    requests = [
+        HttpRequest(msgspec.json.encode(item), {"content-type": "application/json"}) for item, _ in pairs
+    ]
 
     def is_right(flight: Any) -> bool:
         return flight.status == 200 and msgspec.json.decode(flight.body) == pairs[flight.index][1]

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import jsonio, media_types, npy, tensors
+from .array_fast_path import ArrayFastPath, fast_path_reader
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
 from .errors import BadInput
-from .packed import RowPacker, quick_reader
-from .plain import to_array
+from .to_builtins import to_array
 
 _MAX_PACKED_BYTES = 32 << 10
 _MAX_SAMPLE_ELEMENTS = 1 << 20
@@ -27,7 +27,7 @@ _NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLqQefd"}  # `
 class ArrayDecoder(Decoder):
     def __init__(self, spec: InputSpec, limits: InputLimits) -> None:
         self._spec, self._limits = spec, limits
-        self._pack = RowPacker(spec, limits).pack
+        self._pack = ArrayFastPath(spec, limits).pack
 
     def reader(self, hints: BodyHints) -> Reader:
         media_type, parameters = media_types.parse_content_type(hints.content_type)
@@ -52,7 +52,7 @@ class ArrayDecoder(Decoder):
                 return self._read_numpy_file(body)
             return self.from_value(parse(body), hints)
 
-        return quick_reader(self._spec, self._limits, read)
+        return fast_path_reader(self._spec, self._limits, read)
 
     def _read_numpy_file(self, body: bytes) -> Decoded:
         if body.startswith(npy.ZIP_MAGIC):

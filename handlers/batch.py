@@ -14,7 +14,7 @@ from .errors import BadInput, BadResult, MissingExtra
 from .forms import ReplyForm
 from .inputs import joiner_for
 from .outputs import OutputSpec, describe_outputs
-from .pieces import Piece, make_piece, merge
+from .pieces import ResultPiece, make_piece, merge
 from .replies import ANY_FORMAT, render, reply_format
 from .results import JSON_SCALARS, Results, match_rows
 
@@ -190,7 +190,7 @@ def _encoding_failure(error: Exception) -> Exception:
     return failure
 
 
-def rejoin(parts: Sequence[Piece], single: bool, form: ReplyForm) -> Any:
+def rejoin(parts: Sequence[ResultPiece], single: bool, form: ReplyForm) -> Any:
     """What a request would have got uncut, from the results of its pieces, in order.
 
     Raises NotAcceptable, MissingExtra or BadResult where `split` would have returned them.

@@ -13,8 +13,8 @@ from . import jsonio, media_types
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
 from .errors import BadInput, UnsupportedMedia
 from .item_types import ItemType, convert_custom, holds_untyped_values
-from .plain import array_to_list
 from .tensors import show, text_if_utf8
+from .to_builtins import array_to_list
 
 T = TypeVar("T")
 

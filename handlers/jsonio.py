@@ -17,7 +17,7 @@ import numpy as np
 from . import media_types
 from .contract import BodyHints, InputLimits
 from .errors import BadInput, TooLarge, UnsupportedMedia
-from .plain import plain, simplify
+from .to_builtins import simplify, to_builtins
 
 _decode = msgspec.json.Decoder().decode
 encode = msgspec.json.Encoder(enc_hook=simplify).encode
@@ -228,9 +228,9 @@ def dumps(value: Any, nan_tokens: bool = False) -> bytes:
     try:
         body = encode(value)
     except TypeError:  # Keys such as None, True and tuples.
-        body = encode(plain(value))
+        body = encode(to_builtins(value))
     if nan_tokens and b"null" in body:
-        return encode(_with_nan_tokens(plain(value)))
+        return encode(_with_nan_tokens(to_builtins(value)))
     return body
 
 

@@ -15,7 +15,7 @@ MAX_PARTS = 10_000
 logging.getLogger("python_multipart").addHandler(logging.NullHandler())
 
 
-class Part(Struct, gc=False):
+class FormPart(Struct, gc=False):
     name: str
     filename: str | None  # None for a plain field.
     content_type: str  # The whole header; empty if the part has none.
@@ -24,7 +24,7 @@ class Part(Struct, gc=False):
 
 class _Collector:
     def __init__(self) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[FormPart] = []
         self.finished = False
         self._headers: dict[bytes, str] = {}
         self._field, self._value = bytearray(), bytearray()
@@ -49,7 +49,7 @@ class _Collector:
         _, disposition = parse_content_type(self._headers.get(b"content-disposition", ""))
         name, filename = disposition.get("name", ""), disposition.get("filename")
         self.parts.append(
-            Part(name, filename, self._headers.get(b"content-type", ""), b"".join(self._chunks))
+            FormPart(name, filename, self._headers.get(b"content-type", ""), b"".join(self._chunks))
         )
         self._headers, self._chunks = {}, []
 
@@ -57,7 +57,7 @@ class _Collector:
         self.finished = True
 
 
-def parts(body: bytes, content_type: str) -> list[Part]:
+def parts(body: bytes, content_type: str) -> list[FormPart]:
     """The parts in the order sent. `content_type` is the whole header, with its boundary."""
     from python_multipart import MultipartParser
 

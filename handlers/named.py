@@ -51,7 +51,7 @@ class NamedInputs(Decoder):
         return self.from_tensors(arrays)
 
     def _read_form(self, body: bytes, hints: BodyHints) -> Decoded:
-        fields: dict[str, list[multipart.Part]] = {}
+        fields: dict[str, list[multipart.FormPart]] = {}
         for part in multipart.parts(body, hints.content_type):
             fields.setdefault(part.name, []).append(part)
         self._check_names(fields, "the form")
@@ -138,7 +138,7 @@ class NamedInputs(Decoder):
 
 
 def _read_field(
-    spec: InputSpec, decoder: Decoder, parts: list[multipart.Part], hints: BodyHints, limits: InputLimits
+    spec: InputSpec, decoder: Decoder, parts: list[multipart.FormPart], hints: BodyHints, limits: InputLimits
 ) -> Decoded:
     try:
         if len(parts) == 1:
@@ -153,7 +153,7 @@ def _read_field(
         raise type(error)(f"field {spec.name!r}: {error}") from None
 
 
-def _read_part(spec: InputSpec, decoder: Decoder, part: multipart.Part, hints: BodyHints) -> Decoded:
+def _read_part(spec: InputSpec, decoder: Decoder, part: multipart.FormPart, hints: BodyHints) -> Decoded:
     def read(content_type: str) -> Decoded:
         return decoder.reader(BodyHints(content_type, hints.many, hints.orient))(part.data)
 

@@ -12,14 +12,14 @@ from .errors import BadResult
 from .forms import ReplyForm
 from .items import concat_list
 from .media_types import JSON
-from .plain import is_pandas, plain, to_array
 from .replies import ANY_FORMAT, media_as_bytes, render, reply_format
 from .results import JSON_SCALARS, Column, Results, as_list
+from .to_builtins import is_pandas, to_array, to_builtins
 
 _CELL_MODULES = ("datetime", "decimal", "uuid", "pandas")  # Whose values tables write in ways of their own.
 
 
-class Piece(Struct):
+class ResultPiece(Struct):
     """Holds no object of the user's classes, and shares no memory with the model."""
 
     result: Any  # As from `match_rows`, or the rows' JSON with no brackets around it.
@@ -34,7 +34,7 @@ def _is_json_list(form: ReplyForm) -> bool:
     return form.layout == "rows"
 
 
-def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[Any] | None) -> Piece:
+def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[Any] | None) -> ResultPiece:
     result: Any
     if _is_json_list(form):
         result = render(results, rows, False, form, None)[1:-1]
@@ -44,7 +44,7 @@ def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[
     else:
         columns = {name: _portable(column[rows], form) for name, column in results.columns.items()}
         result = columns if results.is_named else next(iter(columns.values()))
-    return Piece(result, _outline(results), None if labels is None else list(labels))
+    return ResultPiece(result, _outline(results), None if labels is None else list(labels))
 
 
 def _portable(column: Column, form: ReplyForm) -> Column:
@@ -60,7 +60,7 @@ def _portable_entry(entry: Any) -> Any:
         array = to_array(entry)
         if array.dtype.kind in "biuf":
             return array.copy()  # A tensor reply keeps its dtype.
-    return plain(entry)
+    return to_builtins(entry)
 
 
 def _portable_cell(cell: Any) -> Any:
@@ -69,7 +69,7 @@ def _portable_cell(cell: Any) -> Any:
         kind.__module__.partition(".")[0] in _CELL_MODULES and not hasattr(cell, "shape")
     ):
         return cell
-    return _portable_entry(cell) if isinstance(cell, np.ndarray) else plain(cell)
+    return _portable_entry(cell) if isinstance(cell, np.ndarray) else to_builtins(cell)
 
 
 def _portable_table(table: Any) -> Any:
@@ -102,7 +102,7 @@ def _portable_table(table: Any) -> Any:
     return pd.DataFrame(columns, index=range(len(table))).set_axis(list(map(label, names)), axis=1)
 
 
-def merge(pieces: Sequence[Piece], single: bool, form: ReplyForm) -> Any:
+def merge(pieces: Sequence[ResultPiece], single: bool, form: ReplyForm) -> Any:
     if any(piece.outline != pieces[0].outline for piece in pieces):
         raise BadResult("the model returned different outputs for different pieces of one request")
     if _is_json_list(form):

@@ -15,9 +15,9 @@ from . import jsonio, media_types, npy
 from .contract import NO_LIMITS
 from .errors import BadInput, NotAcceptable
 from .forms import Encoded, ReplyForm
-from .plain import is_media, plain, to_array
 from .results import JSON_SCALARS, SOLE_OUTPUT, Column, Results, as_list, zip_rows
 from .tensors import from_lists, object_array
+from .to_builtins import is_media, to_array, to_builtins
 
 ANY_FORMAT = "*/*"  # The caller named none of ours: JSON, or an image or clip as its own file.
 
@@ -58,7 +58,7 @@ def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels:
                 results, rows, single, msgspec.structs.replace(form, accept=media_types.JSON), labels
             )
     if form.layout == "values":
-        return plain(results.values[rows])
+        return to_builtins(results.values[rows])
     if form.layout in ("tensors", "flat"):
         return {name: _tensor(column[rows]) for name, column in results.columns.items()}
     columns = {name: _with_b64(name, column[rows]) for name, column in results.columns.items()}
@@ -70,7 +70,7 @@ def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels:
 def _with_b64(name: str, column: Column) -> list[Any]:
     if not isinstance(column, list):
         return as_list(column)
-    wrapped: list[Any] = jsonio.wrap_b64(plain(column), text_too=name.endswith("_bytes"))
+    wrapped: list[Any] = jsonio.wrap_b64(to_builtins(column), text_too=name.endswith("_bytes"))
     return wrapped
 
 
@@ -97,7 +97,7 @@ def _native(
         value = results.values[rows.start] if single else results.values[rows]
     if media_type == media_types.MSGPACK:
         try:
-            return Encoded(msgspec.msgpack.encode(plain(value)), media_type)
+            return Encoded(msgspec.msgpack.encode(to_builtins(value)), media_type)
         except OverflowError:
             raise NotAcceptable("the result has an integer too large for MessagePack; ask for JSON") from None
     if media_type != media_types.JSON and is_media(value):
@@ -124,7 +124,7 @@ def _regular_array(column: Column) -> NDArray[Any] | None:
         arrays = [to_array(entry) for entry in column]
         if len({(array.dtype, array.shape) for array in arrays}) == 1 and arrays[0].dtype.kind in "biuf":
             return np.stack(arrays)
-    values = plain([media_as_bytes(entry) for entry in column])
+    values = to_builtins([media_as_bytes(entry) for entry in column])
     try:
         return from_lists(values, None, SOLE_OUTPUT, NO_LIMITS)
     except BadInput:
@@ -175,7 +175,7 @@ def _table(results: Results, rows: slice) -> Any:
         column = whole_column[rows]
         array = _regular_array(column)
         if isinstance(column, list):
-            column = plain(column)
+            column = to_builtins(column)
         if array is not None and array.ndim == 2 and array.size:
             added = {f"{name}_{position}": values for position, values in enumerate(array.T)}
         elif not results.is_named and all(type(entry) is dict and entry for entry in column):

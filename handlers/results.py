@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import BadInput, BadResult
-from .plain import array_to_list, is_media, is_pandas, to_array
+from .to_builtins import array_to_list, is_media, is_pandas, to_array
 
 SOLE_OUTPUT = "output"
 

@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
 
-from carpool.tools.bench.http import Request
+from carpool.tools.bench.http import HttpRequest
 
 PREPARED = 20_000
 HOST = "models.example.com"
@@ -107,7 +107,7 @@ KINDS: dict[str, Callable[[Headers, Random], Headers]] = {
 }
 
 
-def prepare(kind: str, path: str, requests: Sequence[Request], extra: Mapping[str, str]) -> list[bytes]:
+def prepare(kind: str, path: str, requests: Sequence[HttpRequest], extra: Mapping[str, str]) -> list[bytes]:
     """The bytes to send, the same on every run. Their bodies cycle through `requests`."""
     chance = Random(0)
     prepared = []

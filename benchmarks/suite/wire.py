@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from carpool.tools.bench.http import Request
+from carpool.tools.bench.http import HttpRequest
 
 JSON = {"content-type": "application/json"}
 GZIP_MAGIC = b"\x1f\x8b"
@@ -31,11 +31,11 @@ def path(wire: str) -> str:
     return "/v2/models/predict/infer" if wire.startswith("v2") else "/predict"
 
 
-def encode(wire: str, model: str, item: Any) -> Request:
+def encode(wire: str, model: str, item: Any) -> HttpRequest:
     if wire == "bare" and model == "resnet":
-        return Request(base64.b64decode(item), {"content-type": "image/jpeg"})
+        return HttpRequest(base64.b64decode(item), {"content-type": "image/jpeg"})
     if not wire.startswith("v2"):
-        return Request(msgspec.json.encode({"rows": [item]} if wire == "rows" else item), JSON)
+        return HttpRequest(msgspec.json.encode({"rows": [item]} if wire == "rows" else item), JSON)
     if model == "channels":
         return _binary("FP32", [1, 3, 224, 224], base64.b64decode(item))
     if model == "resnet" and wire != "v2-json":
@@ -48,7 +48,7 @@ def encode(wire: str, model: str, item: Any) -> Request:
         inputs = [_floats(name, [value]) for name, value in item.items()]
     else:
         inputs = [_floats("x", list(item.values()) if isinstance(item, dict) else item)]
-    return Request(msgspec.json.encode({"inputs": inputs}), JSON)
+    return HttpRequest(msgspec.json.encode({"inputs": inputs}), JSON)
 
 
 def grpc_message(values: list[float]) -> bytes:
@@ -77,7 +77,7 @@ def _floats(name: str, values: list[float]) -> dict[str, Any]:
     return {"name": name, "shape": [1, len(values)], "datatype": "FP64", "data": values}
 
 
-def _binary(datatype: str, shape: list[int], data: bytes) -> Request:
+def _binary(datatype: str, shape: list[int], data: bytes) -> HttpRequest:
     tensor = {
         "name": "x",
         "shape": shape,
@@ -86,4 +86,4 @@ def _binary(datatype: str, shape: list[int], data: bytes) -> Request:
     }
     head = msgspec.json.encode({"inputs": [tensor]})
     headers = {"content-type": "application/octet-stream", "inference-header-content-length": str(len(head))}
-    return Request(head + data, headers)
+    return HttpRequest(head + data, headers)

@@ -100,8 +100,8 @@ def bench(
     from ..tools.bench.loads import choose_loads
     from ..tools.bench.page import render
     from ..tools.bench.results import BenchError
-    from ..tools.bench.terminal import Progress, print_summary
-    from ..tools.bench.trial import INTERRUPTED, Plan, Trial
+    from ..tools.bench.terminal import ProgressLine, print_summary
+    from ..tools.bench.trial import INTERRUPTED, Trial, TrialPlan
     from ..tools.bench.verdict import Thresholds, missed_thresholds
 
     limits = Thresholds(max_p99_ms, min_throughput, max_error_percent)
@@ -122,7 +122,7 @@ def bench(
         else:
             if each_row and not inputs:
                 raise BenchError("--each-row splits what --input names, and there is no --input")
-            plan = Plan(
+            plan = TrialPlan(
                 subject=DEMO if subject is None else subject,
                 loads=choose_loads(
                     connections=connections,
@@ -141,7 +141,7 @@ def bench(
                 headers=parse_headers(headers or []),
                 tolerance=tolerance if check else None,
             )
-            with Progress() as progress:
+            with ProgressLine() as progress:
                 report = uvloop.run(Trial(plan, progress).run())
             if INTERRUPTED not in report.warnings:
                 report.missed_thresholds = missed_thresholds(report, limits)

@@ -33,7 +33,7 @@ _SHARED_OPTIONS = {"max_padded_size", "call_timeout_ms", "devices", "orient", "b
 _SHARED_OPTIONS |= {"max_inflated_bytes", "max_json_depth", "max_tensor_elements", "max_image_pixels"}
 
 
-class Output(StrEnum):
+class OutputFormat(StrEnum):
     STR = "str"
     JSON = "json"
 
@@ -61,14 +61,15 @@ def run(
     parameters: Parameters = None,
     batch_size: BatchSize = None,
     output: Annotated[
-        Output, typer.Option("--output", "-o", help="json writes one object a line, with the input's name.")
-    ] = Output.STR,
+        OutputFormat,
+        typer.Option("--output", "-o", help="json writes one object a line, with the input's name."),
+    ] = OutputFormat.STR,
     **options: Any,
 ) -> None:
     """Run a model on files or JSON, in batches, with no server."""
     import uvloop
 
-    from ..tools.running import Run
+    from ..tools.running import OfflineRun
     from ..tools.session import open_session, private_stdout
     from ..tools.sources import find_sources
 
@@ -78,6 +79,6 @@ def run(
     async def failures() -> int:
         with private_stdout() as out:
             async with open_session(target, model, parameters or (), options) as session:
-                return await Run(session, sources, output is Output.JSON, out).to_end()
+                return await OfflineRun(session, sources, output is OutputFormat.JSON, out).to_end()
 
     raise typer.Exit(1 if uvloop.run(failures()) else 0)

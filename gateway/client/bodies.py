@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from carpool.handlers import jsonio, media_types, npy
 from carpool.handlers.contract import InputLimits
-from carpool.handlers.plain import is_media, is_pandas, to_array
 from carpool.handlers.results import SOLE_OUTPUT
+from carpool.handlers.to_builtins import is_media, is_pandas, to_array
 
 from .file_types import type_of_file
 

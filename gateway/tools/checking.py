@@ -41,7 +41,7 @@ class Finding(Struct):
     call_rows: int = 1
 
 
-class Report(Struct):
+class CheckReport(Struct):
     verdict: Verdict
     reason: str
     facts: list[str]
@@ -62,7 +62,7 @@ class Check:
         self._sizes: list[int] = []  # Of the calls with company.
         self._scatter, self._drift = Finding(), Finding()  # The worst alone, and the worst in company.
 
-    async def run(self, sources: Sequence[Source]) -> Report:
+    async def run(self, sources: Sequence[Source]) -> CheckReport:
         await self._draw_rows(sources)
         for row in self._rows:
             ((row.alone, _),) = await self._call([row])
@@ -78,7 +78,7 @@ class Check:
         await self._repeat_alone(self._rows)
         if self._drift.row is not None and self._is_over(self._drift.difference):
             await self._repeat_alone([self._drift.row] * _CONFIRMATIONS)
-        return Report(*self._verdict(), self._facts(), self._notes + self._caveats())
+        return CheckReport(*self._verdict(), self._facts(), self._notes + self._caveats())
 
     async def _draw_rows(self, sources: Sequence[Source]) -> None:
         """Up to `max_rows`, taken from the inputs in turn."""

@@ -25,7 +25,7 @@ _READ_AHEAD_BYTES = 256 << 20
 _POLL_SECONDS = 0.05
 
 
-class Run:
+class OfflineRun:
     def __init__(self, session: Session, sources: Sequence[Source], as_json: bool, out: TextIO) -> None:
         self._session, self._sources, self._as_json, self._out = session, sources, as_json, out
         self._form = ReplyForm("native", media_types.JSON, session.model.options.output_orient)

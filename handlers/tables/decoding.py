@@ -19,8 +19,8 @@ from . import arrow
 from .csv_reading import read_csv
 from .layout import BadCell, Rows, check_size, cut, layout_from, listed, pack, shown
 from .names import check_names, places
-from .one_row import RowPacker
 from .orients import Shaper, Table, by_position, checked_index, from_pandas, has_table_schema
+from .row_fast_path import RowFastPath
 from .schema import CATEGORY, categories_of
 from .values import to_column
 
@@ -36,7 +36,7 @@ class FrameDecoder(Decoder):
         self._declared = spec.columns
         self._names = None if spec.columns is None else [name for name, _ in spec.columns]
         self._shaper = Shaper(spec.name, self._names, limits)
-        self._rows = RowPacker(spec.columns, limits)
+        self._rows = RowFastPath(spec.columns, limits)
         self._has_decimals = any(name == "decimal" for _, name in spec.columns or ())
 
     def reader(self, hints: BodyHints) -> Reader:

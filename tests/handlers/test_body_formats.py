@@ -118,8 +118,8 @@ def test_multipart():
         ("a", b"\r\n--cu", '; filename="é;.txt"\r\nContent-Type: x/y'), ("b", b"", "")
     )
     assert multipart.parts(body, content_type) == [
-        multipart.Part("a", "é;.txt", "x/y", b"\r\n--cu"),
-        multipart.Part("b", None, "", b""),
+        multipart.FormPart("a", "é;.txt", "x/y", b"\r\n--cu"),
+        multipart.FormPart("b", None, "", b""),
     ]
     with pytest.raises(BadInput, match="closing boundary"):
         multipart.parts(body[:-12], content_type)

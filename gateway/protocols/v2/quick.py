@@ -131,7 +131,7 @@ class _RowReader:
 _readers: WeakKeyDictionary[ServedModel, QuickReader] = WeakKeyDictionary()
 
 
-def quick_reader(model: ServedModel) -> QuickReader | None:
+def fast_path_reader(model: ServedModel) -> QuickReader | None:
     kinds = [spec.kind for spec in model.signature.inputs]
     if kinds not in (["array"], ["frame"]) or any(spec.required for spec in model.signature.parameters):
         return None

@@ -44,7 +44,7 @@ class Infer(Protocol):
         self.model = model = registry.find(place["name"], place.get("version"))
         self._memory = shared_memory_of(registry)
         self._json_length = _json_length(headers)
-        self._quick = quick.quick_reader(model) if self._json_length is None else None
+        self._quick = quick.fast_path_reader(model) if self._json_length is None else None
         # Most clients list every coding that they know, unasked. One that names just one means it.
         coding = headers.get("accept-encoding", "").strip().lower()
         self._coding = coding if coding in ("gzip", "deflate") and not self.streams else None

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from .generator import ask
-from .http import HttpChannel, Request
+from .http import HttpChannel, HttpRequest
 from .results import BenchError
 
 ROUTES = {
@@ -55,7 +55,7 @@ class Endpoint:
     async def look_up(self, path: str) -> dict[str, Any]:
         """The JSON object at a path of the same server; empty if there is none."""
         url = self.parts._replace(path=path, query="").geturl()
-        channel = HttpChannel(url, [Request(b"", method="GET")], self.headers)
+        channel = HttpChannel(url, [HttpRequest(b"", method="GET")], self.headers)
         try:
             reply = await ask(channel, 0, LOOKUP_TIMEOUT_S)
         finally:

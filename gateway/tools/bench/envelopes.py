@@ -14,8 +14,8 @@ import numpy as np
 from . import tensors
 from .channel import Flight
 from .endpoint import Endpoint
-from .http import Request
-from .inputs import CSV, JSON, Input
+from .http import HttpRequest
+from .inputs import CSV, JSON, BenchInput
 from .results import BenchError
 
 UNFIT = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -28,21 +28,21 @@ _OWN_KEYS = {
 }
 
 
-def wrap(item: Input, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> Request:
+def wrap(item: BenchInput, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> HttpRequest:
     try:
         return _wrap(item, endpoint, specs)
     except UNFIT as error:
         raise unfit(item, endpoint.protocol, error) from None
 
 
-def unfit(item: Input, protocol: str, error: Exception) -> BenchError:
+def unfit(item: BenchInput, protocol: str, error: Exception) -> BenchError:
     reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
     return BenchError(f"{item.origin} cannot be made into a {protocol} request: {reason}")
 
 
-def _wrap(item: Input, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> Request:
+def _wrap(item: BenchInput, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> HttpRequest:
     protocol, table = endpoint.protocol, item.content_type == CSV
-    as_it_is = Request(item.body, {"content-type": item.content_type})
+    as_it_is = HttpRequest(item.body, {"content-type": item.content_type})
     if protocol == "native" or (protocol == "mlflow" and table):
         return as_it_is
     if protocol.startswith("v2"):
@@ -62,7 +62,7 @@ def _wrap(item: Input, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> Req
         body = {"input" if protocol == "openai" else "inputs": value}
     if protocol == "openai":
         body = {"model": endpoint.model, **body}
-    return Request(json.dumps(body, separators=(",", ":")).encode(), {"content-type": JSON})
+    return HttpRequest(json.dumps(body, separators=(",", ":")).encode(), {"content-type": JSON})
 
 
 def answer_reader(protocol: str) -> Callable[[Flight], Any]:

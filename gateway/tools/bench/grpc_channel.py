@@ -15,7 +15,7 @@ from .endpoint import LOOKUP_TIMEOUT_S, Endpoint
 from .envelopes import UNFIT, unfit
 from .generator import ask
 from .http import CONNECT_AHEAD_S, MAX_REPLY_BYTES
-from .inputs import Input
+from .inputs import BenchInput
 from .results import BenchError
 
 try:
@@ -106,7 +106,7 @@ async def declared_inputs(endpoint: Endpoint) -> list[tensors.Spec]:
     return [tensors.Spec(tensor.name, tensor.datatype, list(tensor.shape)) for tensor in inputs]
 
 
-def to_message(item: Input, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> bytes:
+def to_message(item: BenchInput, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> bytes:
     try:
         request = tensors.to_request(item, specs)
         message = MESSAGES["ModelInferRequest"](

@@ -17,13 +17,13 @@ MAX_REPLY_BYTES = 1 << 30
 CONNECT_AHEAD_S = 5.0
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     body: bytes
     headers: Mapping[str, str] = {}
     method: str = "POST"
 
 
-def render(url: str, request: Request, headers: Mapping[str, str]) -> bytes:
+def render(url: str, request: HttpRequest, headers: Mapping[str, str]) -> bytes:
     parts = urlsplit(url)
     path = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:+,;@!$'()*~")
     fields = {"host": parts.netloc.rpartition("@")[2]}
@@ -34,7 +34,7 @@ def render(url: str, request: Request, headers: Mapping[str, str]) -> bytes:
 
 
 class HttpChannel:
-    def __init__(self, url: str, requests: Sequence[Request], headers: Mapping[str, str]) -> None:
+    def __init__(self, url: str, requests: Sequence[HttpRequest], headers: Mapping[str, str]) -> None:
         parts = urlsplit(url)
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._host = parts.hostname or ""
@@ -42,8 +42,8 @@ class HttpChannel:
         self._connecting: set[asyncio.Task[None]] = set()
         self.requests = [render(url, request, headers) for request in requests]
         self.size = len(requests)
-        self.idle: dict[Connection, None] = {}
-        self.connections: set[Connection] = set()
+        self.idle: dict[ClientConnection, None] = {}
+        self.connections: set[ClientConnection] = set()
 
     async def open(self, connections: int) -> None:
         # A few at a time: a burst would overflow a small listen queue, and stall for a second.
@@ -78,9 +78,11 @@ class HttpChannel:
         self.idle.clear()
         await asyncio.sleep(0)
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> ClientConnection:
         loop = asyncio.get_running_loop()
-        made = await loop.create_connection(lambda: Connection(self), self._host, self._port, ssl=self._tls)
+        made = await loop.create_connection(
+            lambda: ClientConnection(self), self._host, self._port, ssl=self._tls
+        )
         return made[1]
 
     async def _connect_and_send(self, flight: Flight) -> None:
@@ -96,7 +98,7 @@ class HttpChannel:
             connection.send(flight)
 
 
-class Connection(asyncio.Protocol):
+class ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, pool: HttpChannel) -> None:

@@ -22,7 +22,7 @@ MAX_INPUT_BYTES = 1 << 30
 _TYPES = {".json": JSON, ".csv": CSV, ".txt": TEXT, ".npy": NPY, ".webp": "image/webp"}
 
 
-class Input(NamedTuple):
+class BenchInput(NamedTuple):
     """The body of one request, as the native route would take it."""
 
     origin: str
@@ -46,12 +46,12 @@ class Input(NamedTuple):
         return self.body
 
 
-def from_value(origin: str, value: Any) -> Input:
-    return Input(origin, json.dumps(value, separators=(",", ":")).encode(), JSON)
+def from_value(origin: str, value: Any) -> BenchInput:
+    return BenchInput(origin, json.dumps(value, separators=(",", ":")).encode(), JSON)
 
 
-def read_inputs(sources: Sequence[str], each_row: bool) -> list[Input]:
-    found: list[Input] = []
+def read_inputs(sources: Sequence[str], each_row: bool) -> list[BenchInput]:
+    found: list[BenchInput] = []
     size = 0
     for source in sources:
         for whole in _read(source):
@@ -67,13 +67,13 @@ def read_inputs(sources: Sequence[str], each_row: bool) -> list[Input]:
     return found
 
 
-def _read(source: str) -> Iterator[Input]:
+def _read(source: str) -> Iterator[BenchInput]:
     if not os.path.exists(source):
         try:
             json.loads(source)
         except (ValueError, RecursionError):
             raise BenchError(f"--input {source[:80]} is not a file, a folder or valid JSON") from None
-        yield Input("--input", os.fsencode(source), JSON)
+        yield BenchInput("--input", os.fsencode(source), JSON)
         return
     root = Path(source)
     for path in _visible_files(root) if root.is_dir() else [root]:
@@ -86,10 +86,10 @@ def _read(source: str) -> Iterator[Input]:
         if suffix in (".jsonl", ".ndjson"):
             for number, line in enumerate(body.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
                 if line.strip():
-                    yield Input(f"{path}, line {number}", line, JSON)
+                    yield BenchInput(f"{path}, line {number}", line, JSON)
         else:
             guess = _TYPES.get(suffix) or mimetypes.guess_type(path.name)[0]
-            yield Input(str(path), body, guess or "application/octet-stream")
+            yield BenchInput(str(path), body, guess or "application/octet-stream")
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -100,11 +100,11 @@ def _visible_files(folder: Path) -> list[Path]:
     )
 
 
-def _rows(whole: Input) -> Iterator[Input]:
+def _rows(whole: BenchInput) -> Iterator[BenchInput]:
     if whole.content_type == CSV:
         header, *records = _records(whole) or [""]
         for number, record in enumerate(records, 1):
-            yield Input(f"{whole.origin}, row {number}", (header + record).encode(), CSV)
+            yield BenchInput(f"{whole.origin}, row {number}", (header + record).encode(), CSV)
         return
     value = whole.value()
     if whole.content_type == TEXT:
@@ -117,7 +117,7 @@ def _rows(whole: Input) -> Iterator[Input]:
         yield from_value(f"{whole.origin}, row {number}", row)
 
 
-def _records(whole: Input) -> list[str]:
+def _records(whole: BenchInput) -> list[str]:
     """Each CSV record as written, whatever its delimiter. A line break inside quotes ends nothing."""
     try:
         lines = io.StringIO(_text(whole.body), newline="")

@@ -78,7 +78,7 @@ class Moment(Struct, kw_only=True):
     p99_ms: float | None = None
 
 
-class Problem(Struct, kw_only=True):
+class ErrorCount(Struct, kw_only=True):
     outcome: str
     cause: str
     count: int
@@ -105,7 +105,7 @@ class Run(Struct, kw_only=True):
     model_ms: Times | None = None
     batch_sizes: list[BatchSize] = []
     timeline: list[Moment] = []
-    problems: list[Problem] = []
+    problems: list[ErrorCount] = []
 
     def percentile(self, key: str) -> float | None:
         return self.latency_ms.percentiles.get(key) if self.latency_ms else None

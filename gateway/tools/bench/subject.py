@@ -11,9 +11,9 @@ from .channel import Channel, Flight
 from .endpoint import Endpoint
 from .envelopes import answer_reader, wrap
 from .http import HttpChannel
-from .inputs import Input
-from .made_up import declared_inputs, make_up
+from .inputs import BenchInput
 from .results import BenchError
+from .synthetic_inputs import declared_inputs, synthetic_inputs
 from .tensors import Spec
 
 ALONE_TIMEOUT_S = 60
@@ -34,7 +34,7 @@ class Subject:
 
 
 async def prepare(
-    endpoint: Endpoint, given: Sequence[Input], tolerance: float | None, seconds: float
+    endpoint: Endpoint, given: Sequence[BenchInput], tolerance: float | None, seconds: float
 ) -> Subject:
     inputs = given
     if endpoint.protocol == "grpc":
@@ -44,11 +44,11 @@ async def prepare(
     else:
         specs = await declared_inputs(endpoint) if not given or endpoint.protocol.startswith("v2") else []
     if not given:
-        inputs, query = await make_up(endpoint, specs)
+        inputs, query = await synthetic_inputs(endpoint, specs)
         if not endpoint.parts.query:
             endpoint = replace(endpoint, url=endpoint.url + query)
 
-    async def learn(chosen: Sequence[Input]) -> Subject:
+    async def learn(chosen: Sequence[BenchInput]) -> Subject:
         channel, read = _connect(endpoint, chosen, specs)
         key = AnswerKey(read, tolerance)
         first = await key.learn(channel, max(seconds, LEAST_LEARNING_S), ALONE_TIMEOUT_S)
@@ -65,7 +65,7 @@ async def prepare(
 
 
 def _connect(
-    endpoint: Endpoint, inputs: Sequence[Input], specs: Sequence[Spec]
+    endpoint: Endpoint, inputs: Sequence[BenchInput], specs: Sequence[Spec]
 ) -> tuple[Channel, Callable[[Flight], Any]]:
     if endpoint.protocol == "grpc":
         from .grpc_channel import GrpcChannel, read_answer, to_message
@@ -75,7 +75,7 @@ def _connect(
     return HttpChannel(endpoint.url, requests, endpoint.headers), answer_reader(endpoint.protocol)
 
 
-def _warnings(key: AnswerKey, inputs: Sequence[Input], checking: bool) -> list[str]:
+def _warnings(key: AnswerKey, inputs: Sequence[BenchInput], checking: bool) -> list[str]:
     warnings = []
     if key.errors:
         index, reply = next(iter(key.errors.items()))

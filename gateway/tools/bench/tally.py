@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from .channel import Flight
-from .results import BatchSize, Counts, Generator, Load, Moment, Problem, Run, Times
+from .results import BatchSize, Counts, ErrorCount, Generator, Load, Moment, Run, Times
 
 Outcome = Literal["right", "wrong", "refused", "failed", "late"]
 
@@ -24,7 +24,7 @@ _QUEUE, _MODEL = (
 )
 
 
-class Histogram:
+class LatencyHistogram:
     """Milliseconds, in buckets half a percent wide."""
 
     def __init__(self) -> None:
@@ -60,14 +60,14 @@ class Tally:
         self.lags: list[float] = []
         self.batch_sizes: list[bytes] = []
         self.timings: list[bytes] = []
-        self.lag = Histogram()
+        self.lag = LatencyHistogram()
         self.timeline: list[Moment] = []
         self._counts: Counter[str] = Counter()
-        self._latency, self._queue, self._model = Histogram(), Histogram(), Histogram()
+        self._latency, self._queue, self._model = LatencyHistogram(), LatencyHistogram(), LatencyHistogram()
         self._moment_counts: Counter[str] = Counter()
-        self._moment_latency = Histogram()
+        self._moment_latency = LatencyHistogram()
         self._sizes: Counter[int] = Counter()
-        self._problems: dict[tuple[str, str], Problem] = {}
+        self._problems: dict[tuple[str, str], ErrorCount] = {}
 
     @property
     def counts(self) -> Counts:
@@ -78,7 +78,9 @@ class Tally:
             problem.count += 1
         elif len(self._problems) < MAX_CAUSES:
             example = f"input {flight.index + 1}: {flight.describe()}" if flight and flight.status else ""
-            self._problems[outcome, cause] = Problem(outcome=outcome, cause=cause, count=1, example=example)
+            self._problems[outcome, cause] = ErrorCount(
+                outcome=outcome, cause=cause, count=1, example=example
+            )
 
     def fold(self) -> None:
         outcomes = Counter(self.outcomes)
@@ -101,7 +103,7 @@ class Tally:
         if times := self._moment_latency.times():
             moment.p50_ms, moment.p99_ms = times.percentiles["50"], times.percentiles["99"]
         self.timeline.append(moment)
-        self._moment_counts, self._moment_latency = Counter(), Histogram()
+        self._moment_counts, self._moment_latency = Counter(), LatencyHistogram()
 
     def run(self, load: Load, elapsed_s: float, generator: Generator) -> Run:
         return Run(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from .http import Request
-from .inputs import CSV, JSON, Input
+from .http import HttpRequest
+from .inputs import CSV, JSON, BenchInput
 
 DTYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"} | {
     f"{name}{8 * size}": f"<{code}{size}"
@@ -29,7 +29,7 @@ class Spec(Struct):
     shape: list[int] = []
 
 
-def to_request(item: Input, specs: Sequence[Spec]) -> dict[str, Any]:
+def to_request(item: BenchInput, specs: Sequence[Spec]) -> dict[str, Any]:
     """The request's JSON form, with flat `data` that may hold bytes."""
     value = item.value()
     if isinstance(value, dict) and isinstance(tensors := value.get("inputs"), list):
@@ -65,7 +65,7 @@ def _tensor(name: str, value: Any, spec: Spec | None) -> dict[str, Any]:
     return {"name": name, "datatype": datatype, "shape": shape, "data": data}
 
 
-def to_http(request: dict[str, Any], binary: bool) -> Request:
+def to_http(request: dict[str, Any], binary: bool) -> HttpRequest:
     """A file's bytes cannot be written in JSON, so they go in binary in any case."""
     tensors, blobs = [], []
     for tensor in request["inputs"]:
@@ -81,9 +81,9 @@ def to_http(request: dict[str, Any], binary: bool) -> Request:
         request["parameters"] = {"binary_data_output": True, **request.get("parameters", {})}
     head = json.dumps(request, separators=(",", ":")).encode()
     if not blobs:
-        return Request(head, {"content-type": JSON})
+        return HttpRequest(head, {"content-type": JSON})
     headers = {"content-type": "application/octet-stream", "inference-header-content-length": str(len(head))}
-    return Request(head + b"".join(blobs), headers)
+    return HttpRequest(head + b"".join(blobs), headers)
 
 
 def pack(tensor: dict[str, Any]) -> bytes:

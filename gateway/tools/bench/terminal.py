@@ -20,14 +20,14 @@ MAX_PROBLEMS = 8
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-class Progress:
+class ProgressLine:
     """One line that rewrites itself on a terminal, and one line a run anywhere."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
 
-    def __enter__(self) -> Progress:
+    def __enter__(self) -> ProgressLine:
         if self._console.is_terminal:
             self._live.start()
         return self

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from ...version import __version__
 from .endpoint import locate
 from .generator import ask, generate
-from .inputs import Input
+from .inputs import BenchInput
 from .launch import serving
 from .results import FORMAT, Load, Report, Run, Series
 from .search import highest_rate
 from .subject import Subject, prepare
-from .terminal import Progress
+from .terminal import ProgressLine
 from .verdict import generator_warnings, verdict
 
 GUESS_CONNECTIONS = 64
@@ -27,14 +27,14 @@ INTERRUPTED = "The test was interrupted: these are the runs that had finished."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class TrialPlan:
     """With an aim, `loads` holds one open loop, whose rate the search chooses."""
 
     subject: str
     loads: Sequence[Load]
     stop_when_late: bool = False
     aim_p99_ms: float | None = None
-    inputs: Sequence[Input] = ()
+    inputs: Sequence[BenchInput] = ()
     protocol: str | None = None
     model: str | None = None
     headers: Mapping[str, str]
@@ -42,7 +42,7 @@ class Plan:
 
 
 class Trial:
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: TrialPlan, progress: ProgressLine) -> None:
         self._plan, self._progress = plan, progress
         self._report = Report(
             format=FORMAT,

@@ -10,9 +10,9 @@ import uvloop
 
 from carpool.tools.bench.arrivals import schedule
 from carpool.tools.bench.generator import generate
-from carpool.tools.bench.http import HttpChannel, Request
+from carpool.tools.bench.http import HttpChannel, HttpRequest
 from carpool.tools.bench.results import Load
-from carpool.tools.bench.tally import Histogram
+from carpool.tools.bench.tally import LatencyHistogram
 from tests.gateway.tools.bench.fakes import briefly, echo, fake_server, reply
 
 
@@ -21,7 +21,7 @@ def load(**settings):
 
 
 def run_load(server, shape, watcher=None):
-    channel = HttpChannel(server.url, [Request(b"1")], {})
+    channel = HttpChannel(server.url, [HttpRequest(b"1")], {})
     return uvloop.run(generate(channel, lambda got: (got.status, got.body) == (200, b"1"), shape, watcher))
 
 
@@ -112,7 +112,7 @@ def test_arrivals_have_the_shape_asked_for():
 
 def test_percentiles_are_within_half_a_percent():
     values = np.random.default_rng(0).lognormal(2, 1.5, 50_030)
-    histogram = Histogram()
+    histogram = LatencyHistogram()
     for part in np.split(values, 10):
         histogram.add(part.tolist())
     for key, found in histogram.times().percentiles.items():

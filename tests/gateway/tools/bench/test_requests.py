@@ -8,7 +8,7 @@ import pytest
 
 from carpool.tools.bench.endpoint import Endpoint
 from carpool.tools.bench.envelopes import wrap
-from carpool.tools.bench.inputs import CSV, Input, from_value, read_inputs
+from carpool.tools.bench.inputs import CSV, BenchInput, from_value, read_inputs
 from carpool.tools.bench.results import BenchError
 from carpool.tools.bench.tensors import Spec
 from tests.gateway.tools.bench.fakes import briefly, echo, fake_server, reply, run_bench
@@ -82,14 +82,14 @@ def test_made_up_inputs_that_the_model_refuses_are_dropped(tmp_path):
 
 
 def test_tables_and_files_in_other_protocols():
-    table = Input("t.csv", b"zip,n\n02134,1\n02135,2.5\n", CSV)
+    table = BenchInput("t.csv", b"zip,n\n02134,1\n02135,2.5\n", CSV)
     rows = [{"zip": "02134", "n": 1}, {"zip": "02135", "n": 2.5}]
     assert json.loads(wrapped("tfserving", table).body) == {"instances": rows}
     assert wrapped("mlflow", table).body == table.body
     tensors = json.loads(wrapped("v2", table, Spec("n", "FP32", [-1]), Spec("zip", "BYTES", [-1, 1])).body)
     found = [(tensor["name"], tensor["shape"], tensor["data"]) for tensor in tensors["inputs"]]
     assert found == [("n", [2], [1, 2.5]), ("zip", [2, 1], ["02134", "02135"])]
-    photo = Input("p.jpg", b"\xff\xd8", "image/jpeg")
+    photo = BenchInput("p.jpg", b"\xff\xd8", "image/jpeg")
     assert wrapped("huggingface", photo).body == photo.body
     assert json.loads(wrapped("tfserving", photo).body) == {"instances": [{"b64": "/9g="}]}
     assert wrapped("v2", photo, Spec("x", "BYTES", [-1])).body.endswith(b"\x02\0\0\0\xff\xd8")

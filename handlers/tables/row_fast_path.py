@@ -66,7 +66,7 @@ def _pack_with_gaps(packer: _Packer, gaps: list[int], values: tuple[Any, ...]) -
     return packer(tuple(filled))
 
 
-class RowPacker:
+class RowFastPath:
     """Remembers how to pack each shape of object: its keys, in order, and the types of its values."""
 
     def __init__(self, declared: Declared | None, limits: InputLimits) -> None:

@@ -45,7 +45,7 @@ class _Packers(dict[int, tuple[RowType, Callable[..., bytes]]]):
         return found
 
 
-def quick_reader(spec: InputSpec, limits: InputLimits, general: Reader) -> Reader:
+def fast_path_reader(spec: InputSpec, limits: InputLimits, general: Reader) -> Reader:
     """A reader that tries the short cut first, if this input has one."""
     rank = None if spec.shape is None else len(spec.shape)
     if (spec.dtype and spec.dtype not in _CODES) or (rank or 0) > 1 or limits.max_json_depth < 2:
@@ -80,7 +80,7 @@ def quick_reader(spec: InputSpec, limits: InputLimits, general: Reader) -> Reade
     return read
 
 
-class RowPacker:
+class ArrayFastPath:
     """The same short cut for rows that a protocol has already parsed."""
 
     def __init__(self, spec: InputSpec, limits: InputLimits) -> None:

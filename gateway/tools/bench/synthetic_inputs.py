@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from .endpoint import Endpoint
-from .inputs import JSON, Input, from_value
+from .inputs import JSON, BenchInput, from_value
 from .results import BenchError
 from .tensors import DTYPES, Spec
 
@@ -48,14 +48,14 @@ def _tensorflow_spec(name: str, tensor: dict[str, Any]) -> Spec:
     return Spec(name, _TF_TYPES.get(datatype, datatype), shape[1:])  # An instance has no batch axis.
 
 
-async def make_up(endpoint: Endpoint, specs: Sequence[Spec]) -> tuple[list[Input], str]:
+async def synthetic_inputs(endpoint: Endpoint, specs: Sequence[Spec]) -> tuple[list[BenchInput], str]:
     """Inputs to try, and the query string of any parameters that the model requires."""
     models = {} if endpoint.protocol == "grpc" else await endpoint.carpool_models()
     entry = models.get(endpoint.model or next(iter(models), ""))
     if models and entry is None:
         raise BenchError(f"there is no model {endpoint.model!r}; the server has {', '.join(models)}")
     if entry and (sample := entry.get("sample")):
-        given = Input(_ORIGIN, base64.b64decode(sample["body_base64"]), sample["content_type"])
+        given = BenchInput(_ORIGIN, base64.b64decode(sample["body_base64"]), sample["content_type"])
         native = endpoint.protocol == "native"
         return list(_variations(given, one_row=not native)), sample.get("query", "") if native else ""
     if entry and all(spec.datatype == "BYTES" for spec in specs):
@@ -67,7 +67,7 @@ async def make_up(endpoint: Endpoint, specs: Sequence[Spec]) -> tuple[list[Input
     raise BenchError(f"{endpoint.shown} does not describe its input: give one with --input")
 
 
-def _variations(given: Input, one_row: bool = False) -> Iterator[Input]:
+def _variations(given: BenchInput, one_row: bool = False) -> Iterator[BenchInput]:
     if given.content_type != JSON:
         yield given
         return
@@ -91,7 +91,7 @@ def _vary(value: Any, chance: random.Random) -> Any:
     return value + chance.randrange(4) if type(value) is int else value
 
 
-def _from_specs(specs: Sequence[Spec]) -> Iterator[Input]:
+def _from_specs(specs: Sequence[Spec]) -> Iterator[BenchInput]:
     shapes = [[1 if size < 0 else size for size in spec.shape] for spec in specs]
     elements = sum(map(math.prod, shapes))
     if elements > MAX_ELEMENTS:
@@ -114,7 +114,7 @@ def _random(spec: Spec, shape: list[int], chance: np.random.Generator) -> Any:
     )
 
 
-def _media() -> Iterator[Input]:
+def _media() -> Iterator[BenchInput]:
     """Pictures and sounds. The model keeps the kind that it takes."""
     from PIL import Image
 
@@ -122,9 +122,9 @@ def _media() -> Iterator[Input]:
     for number in range(8):
         patches = Image.fromarray(chance.integers(0, 256, (12, 16, 3), np.uint8))
         patches.resize((640, 480), Image.Resampling.BICUBIC).save(picture := io.BytesIO(), "JPEG")
-        yield Input(_ORIGIN, picture.getvalue(), "image/jpeg")
+        yield BenchInput(_ORIGIN, picture.getvalue(), "image/jpeg")
         tone = np.sin(np.arange(16_000) * (0.1 + number / 50)) * (4000 + 2000 * number)
         with wave.open(sound := io.BytesIO(), "wb") as writer:
             writer.setparams((1, 2, 16_000, 0, "NONE", ""))
             writer.writeframes(tone.astype("<i2").tobytes())
-        yield Input(_ORIGIN, sound.getvalue(), "audio/wav")
+        yield BenchInput(_ORIGIN, sound.getvalue(), "audio/wav")

@@ -100,22 +100,22 @@ def simplify(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} cannot be encoded")
 
 
-def plain(value: Any) -> Any:
+def to_builtins(value: Any) -> Any:
     """A deep copy made of None, bool, int, float, str, bytes, lists and dicts with text keys."""
     kind = type(value)
     if kind in _SCALARS:
         return value
     if kind is list or kind is tuple:
-        return [item if type(item) in _SCALARS else plain(item) for item in value]
+        return [item if type(item) in _SCALARS else to_builtins(item) for item in value]
     if isinstance(value, dict):
-        return {key if type(key) is str else _text_key(key): plain(item) for key, item in value.items()}
+        return {key if type(key) is str else _text_key(key): to_builtins(item) for key, item in value.items()}
     if kind is np.ndarray and value.dtype.char in _NUMBER_CODES:
         return value.tolist()
     if isinstance(value, datetime.date) and kind not in (datetime.date, datetime.datetime):
         return simplify(value)  # pandas' subclasses hold nanoseconds, or stand for a missing time.
-    return plain(msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=simplify))
+    return to_builtins(msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=simplify))
 
 
 def _text_key(key: Any) -> str:
-    key = plain(key)
+    key = to_builtins(key)
     return key if type(key) is str else msgspec.json.encode(key).decode().strip('"')
