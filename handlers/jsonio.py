@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import codecs
 import json
 import math
@@ -15,6 +14,7 @@ import msgspec
 import numpy as np
 
 from . import media_types
+from .base64_text import decode_base64, encode_base64
 from .contract import BodyHints, InputLimits
 from .errors import BadInput, TooLarge, UnsupportedMedia
 from .to_builtins import simplify, to_builtins
@@ -243,10 +243,6 @@ def _with_nan_tokens(value: Any) -> Any:
     return msgspec.Raw(json.dumps(value).encode()) if is_token else value
 
 
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
-
-
 def unwrap_b64(value: Any) -> Any:
     """The value with each `{"b64": text}` in it, at any depth, replaced by its bytes."""
     if type(value) is list:
@@ -254,9 +250,8 @@ def unwrap_b64(value: Any) -> Any:
     if type(value) is not dict:
         return value
     if len(value) == 1 and type(value.get("b64")) is str:
-        text = "".join(value["b64"].split()).rstrip("=")
         try:
-            return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+            return decode_base64(value["b64"])
         except ValueError:
             raise BadInput('a "b64" value is not valid base64') from None
     return {key: unwrap_b64(item) for key, item in value.items()}
@@ -270,4 +265,4 @@ def wrap_b64(value: Any, text_too: bool = False) -> Any:
         return {key: wrap_b64(item, text_too or key.endswith("_bytes")) for key, item in value.items()}
     if text_too and type(value) is str:
         value = value.encode()
-    return {"b64": _base64(value)} if type(value) is bytes else value
+    return {"b64": encode_base64(value)} if type(value) is bytes else value

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 import re
 import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+from carpool.handlers.base64_text import decode_base64
 
 from ..config.folder import VERSION_PATTERN
 from ..errors import HttpError
@@ -56,6 +57,6 @@ def _content(path: str, value: Any) -> bytes:
     if isinstance(value, bytes):
         return value
     try:
-        return base64.b64decode("".join(value.split()), validate=True)
-    except (AttributeError, ValueError):
+        return decode_base64(value)
+    except (TypeError, ValueError):
         raise HttpError(400, f"the file {path[:200]!r} must be base64 text") from None

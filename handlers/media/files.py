@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import jsonio, media_types, multipart, npy
+from ..base64_text import decode_base64
 from ..contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Reader
 from ..errors import BadInput, TooLarge, UnsupportedMedia
 
@@ -20,7 +20,6 @@ BINARY = (bytes, bytearray, memoryview)
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
 _ADDRESS = re.compile(rb"\s*[a-zA-Z][a-zA-Z0-9+.-]{1,15}://")
 _JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*["\[{]')
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _WRAPPERS = ("inputs", "instances", "data", "file", "files")
 _ITEM_OVERHEAD = 256  # What an item holds beside its content, so that swarms of tiny ones count too.
 
@@ -40,19 +39,15 @@ class Budget:
 
 
 def from_base64(text: str | bytes) -> bytes:
-    """Standard or URL-safe base64, wrapped in lines or not, bare or as a data URL."""
+    """A file as base64, bare or in a data URL."""
     raw = text.encode("ascii", "replace") if isinstance(text, str) else text
     if prefix := _DATA_URL.match(raw):
         raw = raw[prefix.end() :]
     try:
-        return binascii.a2b_base64(raw, strict_mode=True)
-    except binascii.Error:
+        return decode_base64(raw)
+    except ValueError:
         if _ADDRESS.match(raw):
             raise BadInput("URLs are not fetched: send the file itself, raw or as base64") from None
-    raw = raw.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(raw + b"=" * (-len(raw) % 4), strict_mode=True)
-    except binascii.Error:
         raise BadInput("the text is not base64: send the file's content, not its name") from None
 
 

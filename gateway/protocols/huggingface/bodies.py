@@ -19,6 +19,7 @@ from carpool.handlers.media.files import from_base64
 from carpool.handlers.tensors import show
 
 from ...config.tasks import Task
+from ...wire.huggingface import INPUT_KEY, PARAMETERS_KEY
 from .validation import mismatch, object_problems, refuse, table_problems
 
 _OBJECT_START = re.compile(rb'(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*["}]')
@@ -55,7 +56,7 @@ def _unwrap(task: Task, value: Any) -> Envelope:
     """Any other key at the top of an object is a parameter too."""
     if type(value) is not dict:
         return Envelope(value, {})
-    inputs, given = value.pop("inputs", None), value.pop("parameters", None)
+    inputs, given = value.pop(INPUT_KEY, None), value.pop(PARAMETERS_KEY, None)
     value.pop("options", None)  # For the hosted service's own cache and queue.
     if not isinstance(given, dict | None):
         refuse([mismatch("parameters", given, "an object")])

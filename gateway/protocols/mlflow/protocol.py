@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from msgspec import structs
 
 from carpool.batching.ticket import Failure
@@ -21,23 +20,14 @@ from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
+from ...wire.mlflow import INPUT_KEYS, PARAMETERS_KEY, PATH, UNWRAPPED_KEYS, write_error, write_reply
 from ..base import Protocol, Route
 from ..native.protocol import query_parameters
 from ..records import from_table
 
-_FORMATS = ("dataframe_split", "dataframe_records", "instances", "inputs")
-_UNWRAPPED = ("messages", "prompt", "input")  # A body with one of these is itself the input.
 _CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 _CHOSEN = re.compile(r"(?:^|[,;])\s*model\s*=\s*([^,;\s]+)")
 _STARTS_AS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
-_ERROR_CODES = {
-    401: "UNAUTHENTICATED",
-    403: "PERMISSION_DENIED",
-    404: "RESOURCE_DOES_NOT_EXIST",
-    429: "REQUEST_LIMIT_EXCEEDED",
-    503: "TEMPORARILY_UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-}
 
 
 class Invocations(Protocol):
@@ -66,8 +56,9 @@ class Invocations(Protocol):
             request = self._load(body)
             if not isinstance(request, dict):
                 raise _no_format(f"it is {show(request)}")
-            given = request.pop("params", None)
-            is_wrapped = request.keys().isdisjoint(_UNWRAPPED) or not request.keys().isdisjoint(_FORMATS)
+            given = request.pop(PARAMETERS_KEY, None)
+            keys = request.keys()
+            is_wrapped = keys.isdisjoint(UNWRAPPED_KEYS) or not keys.isdisjoint(INPUT_KEYS)
             decoded = _decode(model, request) if is_wrapped else _decode_whole(model, request)
         if not isinstance(given, dict | None):
             raise BadInput(f'"params" is {show(given)}; expected an object')
@@ -79,13 +70,11 @@ class Invocations(Protocol):
     def render(self, inference: Inference, result: Any) -> Reply:
         if type(result) is not bytes:
             return Reply(result.body, result.content_type)
-        return Reply(b'{"predictions":%b}' % result if inference.state else result)
+        return Reply(write_reply(result) if inference.state else result)
 
     @staticmethod
     def render_error(status: int, failure: Failure) -> Reply:
-        code = _ERROR_CODES.get(status, "BAD_REQUEST" if status < 500 else "INTERNAL_ERROR")
-        message = failure.message.encode(errors="backslashreplace").decode()
-        return Reply(msgspec.json.encode({"error_code": code, "message": message}), status=status)
+        return write_error(status, failure.message)
 
 
 def _choose(registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> ServedModel:
@@ -107,12 +96,12 @@ def _choose(registry: Registry, headers: Mapping[str, str], place: Mapping[str, 
 
 def _no_format(found: str) -> BadInput:
     return BadInput(
-        f"the body must be an object with one of {', '.join(_FORMATS)}, and perhaps params; {found}"
+        f"the body must be an object with one of {', '.join(INPUT_KEYS)}, and perhaps params; {found}"
     )
 
 
 def _decode(model: ServedModel, request: dict[str, Any]) -> Decoded:
-    if len(request) != 1 or request.keys().isdisjoint(_FORMATS):
+    if len(request) != 1 or request.keys().isdisjoint(INPUT_KEYS):
         raise _no_format(f"it has {', '.join(map(show, list(request)[:5])) or 'none'}")
     ((name, value),) = request.items()
     if name == "dataframe_split":
@@ -162,4 +151,4 @@ def _decode_records(model: ServedModel, records: Any) -> Decoded:
     return from_table(model, names, [[record[name] for name in names] for record in records])
 
 
-ROUTES = [Route("/invocations", Invocations), Route("/models/{name}/invocations", Invocations)]
+ROUTES = [Route(PATH, Invocations), Route("/models/{name}/invocations", Invocations)]

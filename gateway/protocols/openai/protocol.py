@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import binascii
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from carpool.batching.ticket import Cause, Failure, Timing
@@ -22,14 +20,13 @@ from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
+from ...wire.openai import INPUT_KEY, PATH, write_error, write_reply
 from ..base import Protocol, Route
 from ..vectors import MAX_TEXTS, checked_dimensions, shortened, vectors_of
 
 _TENSORS = ReplyForm("tensors")
 _EMBEDDING_TASKS = (None, "feature-extraction", "sentence-similarity")
 _INPUT_FORMS = "a string, a list of strings, a list of token ids, or a list of such lists"
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 
 
 class _Field(Struct):
@@ -50,17 +47,8 @@ def bad_field(name: str, message: str) -> Failed:
 
 
 def openai_error(status: int, failure: Failure) -> Reply:
-    error = {
-        "message": failure.message.encode(errors="backslashreplace").decode(),
-        "type": _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
-        "param": failure.detail.name
-        if type(failure.detail) is _Field
-        else "model"
-        if status == 404
-        else None,
-        "code": _ERROR_CODES.get(status),
-    }
-    return Reply(msgspec.json.encode({"error": error}), status=status)
+    field = failure.detail.name if type(failure.detail) is _Field else None
+    return write_error(status, failure.message, field)
 
 
 def read_object(body: bytes, registry: Registry) -> dict[str, Any]:
@@ -101,7 +89,7 @@ class Embeddings(Protocol):
     def parse(self, body: bytes, options: RequestOptions) -> Inference:
         request = read_object(body, self._registry)
         model = named_model(self._registry, request.pop("model", None))
-        rows = _rows(request.pop("input", None))
+        rows = _rows(request.pop(INPUT_KEY, None))
         has_ids = type(rows[0]) is list
         _check_model(model, has_ids)
         encoding = request.pop("encoding_format", "float")
@@ -177,18 +165,8 @@ def _reply(inference: Inference, result: Any, tokens: int | None) -> Reply:
             vectors = shortened(vectors, asked.dimensions, asked.normalize)
         except BadInput as error:
             raise bad_field("dimensions", str(error)) from None
-    if asked.base64:
-        embeddings = [binascii.b2a_base64(row.tobytes(), newline=False).decode() for row in vectors]
-    else:
-        embeddings = vectors.tolist()
     tokens = asked.token_ids if tokens is None else tokens
-    reply = {
-        "object": "list",
-        "model": model.name,
-        "data": [{"object": "embedding", "index": at, "embedding": one} for at, one in enumerate(embeddings)],
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
-    return Reply(jsonio.encode(reply))
+    return Reply(jsonio.encode(write_reply(model.name, vectors, tokens, asked.base64)))
 
 
-ROUTES = [Route("/v1/embeddings", Embeddings)]
+ROUTES = [Route(PATH, Embeddings)]

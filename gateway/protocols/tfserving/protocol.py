@@ -16,6 +16,7 @@ from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
+from ...wire.tfserving import MODEL_PATHS, write_reply
 from ..base import Protocol, Route, read_flag
 from ..native.protocol import BATCH_HEADER, query_parameters
 from .examples import rows_of_examples, to_classes, to_number
@@ -25,11 +26,6 @@ _COLUMNS = ReplyForm("columns", nan_tokens=True)
 _ONE_ROW = ReplyForm("native", "application/json", nan_tokens=True)
 _VALUES = ReplyForm("values")
 
-MODEL_PATHS = (
-    "/v1/models/{name}",
-    "/v1/models/{name}/versions/{version}",
-    "/v1/models/{name}/labels/{label}",
-)
 SIGNATURE = "serving_default"
 
 
@@ -84,8 +80,8 @@ class Predict(_Verb):
         return Inference(model, decoded, form, options, parameters)
 
     def render(self, inference: Inference, result: Any) -> Reply:
-        template = b'{"outputs":%b}' if inference.form is _COLUMNS else b'{"predictions":%b}'
-        return Reply(template % (result if type(result) is bytes else result.body))
+        results = result if type(result) is bytes else result.body
+        return Reply(write_reply(results, by_column=inference.form is _COLUMNS))
 
 
 class _OnExamples(_Verb):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 from carpool.handlers import jsonio
+from carpool.handlers.base64_text import decode_base64, encode_base64
 from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import object_array, show
@@ -55,9 +55,7 @@ def as_text(array: Array) -> Array | None:
 
 
 def to_base64(array: Array) -> Array:
-    return object_array([base64.b64encode(item).decode() for item in byte_strings(array)]).reshape(
-        array.shape
-    )
+    return object_array([encode_base64(item) for item in byte_strings(array)]).reshape(array.shape)
 
 
 def _mapped(array: Array, function: Callable[[Any], Any]) -> Array:
@@ -76,6 +74,6 @@ def _from_base64(item: str | bytes) -> bytes:
     """What is not base64 is taken to be the bytes themselves, as gRPC clients send them."""
     encoded = item.encode() if isinstance(item, str) else item
     try:
-        return base64.b64decode(encoded.replace(b"\r", b"").replace(b"\n", b""), validate=True)
+        return decode_base64(encoded, strict=True)
     except ValueError:
         return encoded

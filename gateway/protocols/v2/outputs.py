@@ -36,7 +36,7 @@ class Wanted(Struct, frozen=True):
     samples: Sequence[str] = ()  # The names of inputs that were a row each.
 
 
-class Tensor(Struct):
+class OutputTensor(Struct):
     name: str
     datatype: str
     array: Array
@@ -63,7 +63,7 @@ def read_wishes(request: Request, binary: bool, memory: SharedMemory) -> dict[st
     return named
 
 
-def output_tensors(result: Mapping[str, Array], wanted: Wanted, labels: Sequence[str]) -> list[Tensor]:
+def output_tensors(result: Mapping[str, Array], wanted: Wanted, labels: Sequence[str]) -> list[OutputTensor]:
     """Also writes those that are wanted in shared memory."""
     if wanted.samples and not wanted.named and len(result) == 1:
         (array,) = result.values()
@@ -73,7 +73,7 @@ def output_tensors(result: Mapping[str, Array], wanted: Wanted, labels: Sequence
     return [_tensor(name, array, wanted, labels) for name, array in result.items()]
 
 
-def reply_parameters(tensors: Sequence[Tensor], wanted: Wanted) -> dict[str, Any]:
+def reply_parameters(tensors: Sequence[OutputTensor], wanted: Wanted) -> dict[str, Any]:
     """What lets MLServer's codecs decode the whole reply. Other callers get none: it crashes Proteus's."""
     if wanted.content_type is None:
         return {}
@@ -83,7 +83,7 @@ def reply_parameters(tensors: Sequence[Tensor], wanted: Wanted) -> dict[str, Any
     return {"content_type": "pd"} if is_table and len(tensors) > 1 else {}
 
 
-def _tensor(name: str, array: Array, wanted: Wanted, labels: Sequence[str]) -> Tensor:
+def _tensor(name: str, array: Array, wanted: Wanted, labels: Sequence[str]) -> OutputTensor:
     asked = wanted.named.get(name, wanted.otherwise)
     parameters: dict[str, Any] = {}
     if asked.classes:
@@ -110,7 +110,7 @@ def _tensor(name: str, array: Array, wanted: Wanted, labels: Sequence[str]) -> T
     if asked.window is not None:
         parameters |= asked.window.write(pack_tensor(array), f"output {show(name)}")
     datatype = wanted.text_type if is_text else datatype_of(array)
-    return Tensor(name, datatype, array, parameters, asked.binary, asked.window is not None)
+    return OutputTensor(name, datatype, array, parameters, asked.binary, asked.window is not None)
 
 
 def _top_classes(name: str, array: Array, count: int, labels: Sequence[str]) -> Array:

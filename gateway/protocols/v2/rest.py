@@ -13,20 +13,21 @@ from carpool.handlers import jsonio
 from carpool.handlers.compression import compress
 from carpool.handlers.errors import BadInput
 from carpool.handlers.results import SOLE_OUTPUT
-from carpool.handlers.tensors import object_array, show
+from carpool.handlers.tensors import object_array
 
 from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
-from ...wire.v2.messages import Input, Request, convert, count_in
-from ...wire.v2.tensors import DATATYPES, JSON_LENGTH, pack_tensor
+from ...wire.v2.messages import Input, Request, convert
+from ...wire.v2.rest import attach_binary, detach_binary, join_body, json_length, split_body, write_tensor
+from ...wire.v2.tensors import DATATYPES, JSON_LENGTH
 from ..base import MAX_REQUEST_ID_CHARS, Protocol
 from . import quick
 from .inference import FLAT, to_inference
 from .inputs import inline_bytes
 from .options import new_id
-from .outputs import PLAIN, output_tensors, reply_parameters
+from .outputs import PLAIN, OutputTensor, output_tensors, reply_parameters
 from .shared_memory import shared_memory_of
 
 MAX_COMPRESSED_BYTES = 2 << 20  # It is done on the event loop, where more would hold up other callers.
@@ -43,7 +44,7 @@ class Infer(Protocol):
     def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.model = model = registry.find(place["name"], place.get("version"))
         self._memory = shared_memory_of(registry)
-        self._json_length = _json_length(headers)
+        self._json_length = json_length(headers.get(JSON_LENGTH))
         self._quick = quick.fast_path_reader(model) if self._json_length is None else None
         # Most clients list every coding that they know, unasked. One that names just one means it.
         coding = headers.get("accept-encoding", "").strip().lower()
@@ -66,14 +67,12 @@ class Infer(Protocol):
         if length == 0:
             raw = Request([_raw_input(self.model, body)], None, {"binary_data_output": True})
             return self._start(raw, options)
-        if length is not None and length > len(body):
-            raise BadInput(f"{JSON_LENGTH} is {length}, but the body has only {len(body)} bytes")
-        value = jsonio.loads(body[:length], self.model.limits)
-        return self.parse_json(value, memoryview(body)[len(body) if length is None else length :], options)
+        text, rest = split_body(body, length)
+        return self.parse_json(jsonio.loads(text, self.model.limits), rest, options)
 
     def parse_json(self, value: Any, rest: memoryview, options: RequestOptions) -> Inference:
         request = convert(value, Request)
-        _deal_out(rest, request.inputs)
+        attach_binary(rest, request.inputs)
         return self._start(request, options)
 
     def _start(self, request: Request, options: RequestOptions) -> Inference:
@@ -99,21 +98,8 @@ class Infer(Protocol):
 
     def render_result(self, inference: Inference, result: Any) -> Reply:
         tensors = output_tensors(result, inference.state, self.model.options.labels)
-        outputs, blobs = [], []
-        for tensor in tensors:
-            output: dict[str, Any] = {
-                "name": tensor.name,
-                "datatype": tensor.datatype,
-                "shape": tensor.array.shape,
-            }
-            if tensor.binary and not tensor.is_shared:
-                blobs.append(pack_tensor(tensor.array))
-                tensor.parameters["binary_data_size"] = len(blobs[-1])
-            elif not tensor.is_shared:
-                output["data"] = tensor.array.ravel().tolist()
-            if tensor.parameters:
-                output["parameters"] = tensor.parameters
-            outputs.append(output)
+        outputs = list(map(_write_output, tensors))
+        blobs = detach_binary(outputs)
         parameters = reply_parameters(tensors, inference.state)
         text = b'%b%b%b,"outputs":%b}' % (
             self._opening,
@@ -121,13 +107,20 @@ class Infer(Protocol):
             b',"parameters":' + _encode(parameters) if parameters else b"",
             _encode(outputs),
         )
-        if not blobs:
-            return Reply(text)
-        return Reply(b"".join([text, *blobs]), "application/octet-stream", [(JSON_LENGTH, str(len(text)))])
+        body, headers = join_body(text, blobs)
+        return Reply(body, "application/octet-stream", headers) if blobs else Reply(body)
 
 
 class InferStream(Infer):
     streams = True
+
+
+def _write_output(tensor: OutputTensor) -> dict[str, Any]:
+    if tensor.is_shared:
+        output = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.array.shape}
+    else:
+        output = write_tensor(tensor.name, tensor.array, tensor.binary, tensor.datatype)
+    return output | {"parameters": tensor.parameters} if tensor.parameters else output
 
 
 @lru_cache(maxsize=1024)
@@ -135,30 +128,6 @@ def _sole_output(dtype: str, shape: tuple[int, ...]) -> bytes:
     """All between a reply's id and its data."""
     outline = _encode({"name": SOLE_OUTPUT, "datatype": DATATYPES[dtype], "shape": shape})
     return b',"outputs":[%b,"data":' % outline[:-1]
-
-
-def _json_length(headers: Mapping[str, str]) -> int | None:
-    text = headers.get(JSON_LENGTH)
-    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise BadInput(f"header {JSON_LENGTH} must be a number of bytes; got {text[:40]!r}")
-    return None if text is None else int(text)
-
-
-def _deal_out(rest: memoryview, inputs: list[Input]) -> None:
-    """Give each binary input its part of what follows the JSON."""
-    for tensor in inputs:
-        if tensor.parameters and tensor.parameters.get("binary_data_size") is not None:
-            name, size = show(tensor.name), count_in(tensor.parameters, "binary_data_size")
-            if tensor.data is not None:
-                raise BadInput(f"input {name} has both data and binary_data_size")
-            if size > len(rest):
-                raise BadInput(
-                    f"input {name} has binary_data_size {size}, but {len(rest)} bytes are left "
-                    f"after the JSON, whose length goes in {JSON_LENGTH}"
-                )
-            tensor.data, rest = rest[:size], rest[size:]
-    if len(rest):
-        raise BadInput(f"{len(rest)} bytes at the body's end belong to no input's binary_data_size")
 
 
 def _raw_input(model: ServedModel, body: bytes) -> Input:

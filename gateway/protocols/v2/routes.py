@@ -1,10 +1,9 @@
 """The inference routes under /v2."""
 
+from ...wire.v2.rest import MODEL_PATHS
 from ..base import Route
 from .generate import Generate, GenerateStream
 from .rest import Infer, InferStream
-
-MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 
 _VERBS = {
     "infer": Infer,

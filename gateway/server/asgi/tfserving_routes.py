@@ -9,9 +9,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from ...errors import HttpError
-from ...protocols.tfserving.protocol import MODEL_PATHS, SIGNATURE, find_model
+from ...protocols.tfserving.protocol import SIGNATURE, find_model
 from ...protocols.v2.metadata import model_metadata
 from ...serving.served import ServedModel
+from ...wire.tfserving import MODEL_PATHS
 from ..pages.openapi import path_parameters
 from ..service import Service
 

@@ -15,13 +15,13 @@ from ...config.options import Permission
 from ...errors import HttpError
 from ...protocols.v2.log_settings import log_settings, update_log_settings
 from ...protocols.v2.metadata import model_metadata, server_metadata
-from ...protocols.v2.routes import MODEL_PATHS
 from ...protocols.v2.shared_memory import Place, shared_memory_of
 from ...protocols.v2.statistics import statistics
 from ...protocols.v2.tracing import tracing_of
 from ...serving.model_config import model_config
 from ...serving.served import ServedModel
 from ...wire.v2.messages import convert
+from ...wire.v2.rest import MODEL_PATHS
 from ..service import Service
 from .inference import read_body, read_head
 

@@ -14,9 +14,9 @@ from fastapi.responses import FileResponse, HTMLResponse
 from carpool.handlers import jsonio
 
 from ...errors import HttpError
-from ...protocols.v2.routes import MODEL_PATHS
 from ...serving.served import ServedModel
 from ...version import __version__
+from ...wire.v2.rest import MODEL_PATHS
 from ..asgi.inference import read_head
 from ..asgi.operations import OWN_PREFIX
 from ..service import Service

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 from contextlib import suppress
 from typing import Any
@@ -12,12 +11,14 @@ import numpy as np
 
 from carpool.handlers.contract import BodyHints
 from carpool.handlers.errors import BadInput, MissingExtra
+from carpool.handlers.jsonio import wrap_b64
 from carpool.handlers.media_types import JSON
 
 from ...serving.model_config import model_config
 from ...serving.samples import sample_request
 from ...serving.served import ServedModel
-from ...wire.v2.tensors import DATATYPES
+from ...wire import tfserving
+from ...wire.v2.rest import write_tensor
 
 MAX_EXAMPLE_BYTES = 64 << 10  # A longer one would stall the page.
 
@@ -36,7 +37,7 @@ class Examples:
         if sample.content_type == JSON:
             value = self.native = json.loads(sample.body)
         else:
-            value = {"b64": base64.b64encode(sample.body).decode()}
+            value = wrap_b64(sample.body)
         self.query = model.parameters.read_query(parse_qsl(sample.query[1:]))
         with suppress(BadInput, MissingExtra):
             hints = BodyHints(sample.content_type, model.hints.many, model.hints.orient)
@@ -47,7 +48,7 @@ class Examples:
 
     @property
     def predict(self) -> dict[str, Any] | None:
-        return None if self.rows is None else {"instances": self.rows, **self._parameters}
+        return None if self.rows is None else tfserving.write_request(self.rows, self.query)
 
     @property
     def infer(self) -> dict[str, Any] | None:
@@ -63,15 +64,7 @@ class Examples:
             self._model.decoder.from_tensors(arrays)
         except (KeyError, ValueError, TypeError, MissingExtra):
             return None
-        tensors = [
-            {
-                "name": name,
-                "datatype": "BYTES" if array.dtype.hasobject else DATATYPES[array.dtype.name],
-                "shape": list(array.shape),
-                "data": array.reshape(-1).tolist(),
-            }
-            for name, array in arrays.items()
-        ]
+        tensors = [write_tensor(name, array) for name, array in arrays.items()]
         return {"inputs": tensors, **self._parameters}
 
     @property

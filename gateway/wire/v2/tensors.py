@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,8 @@ _BY_DTYPE = {np.dtype(dtype): datatype for datatype, dtype in DTYPES.items()}  #
 _LENGTH = struct.Struct("<I")
 
 
-def read_tensor(tensor: Input, limits: InputLimits) -> Array:
-    name, datatype, data = f"input {show(tensor.name)}", tensor.datatype, tensor.data
+def read_tensor(tensor: Input, limits: InputLimits, role: str = "input") -> Array:
+    name, datatype, data = f"{role} {show(tensor.name)}", tensor.datatype, tensor.data
     is_text = datatype in TEXT_TYPES
     if not is_text and datatype not in _STORED:
         raise BadInput(f"{name} has datatype {show(datatype)}; expected one of {', '.join(_STORED)}, BYTES")
@@ -82,19 +83,36 @@ def _unpack_numbers(name: str, datatype: str, data: memoryview) -> Array:
 
 
 def _unpack_texts(name: str, data: memoryview, most: int) -> Array:
-    items: list[bytes] = []
-    position, size = 0, len(data)
+    offsets = _text_offsets(name, data, most)
+    return object_array([bytes(data[start + _LENGTH.size : stop]) for start, stop in pairwise(offsets)])
+
+
+def _text_offsets(name: str, data: memoryview, most: int) -> list[int]:
+    """Where each element starts, and where the last one ends."""
+    offsets, position, size = [0], 0, len(data)
     while position < size:
-        if len(items) == most:
+        if len(offsets) > most:
             raise BadInput(f"{name} has bytes left over after its {most} elements")
         start = position + _LENGTH.size
         position = start + (_LENGTH.unpack_from(data, position)[0] if start <= size else 0)
         if position > size:
             raise BadInput(
-                f"{name} ends inside element {len(items)}: each is a 4-byte length, then its bytes"
+                f"{name} ends inside element {len(offsets) - 1}: each is a 4-byte length, then its bytes"
             )
-        items.append(bytes(data[start:position]))
-    return object_array(items)
+        offsets.append(position)
+    return offsets
+
+
+def binary_rows(data: memoryview, datatype: str, count: int, width: int) -> list[memoryview]:
+    """The bytes of each of `count` rows of `width` elements."""
+    offsets: Sequence[int]
+    if datatype == "BYTES":
+        offsets = _text_offsets("a tensor", data, count * width)
+    else:
+        offsets = range(0, len(data) + 1, _STORED[datatype].itemsize)
+    if len(offsets) != count * width + 1 or offsets[-1] != len(data):
+        raise BadInput("a tensor's bytes do not fill its shape")
+    return [data[start:stop] for start, stop in pairwise(offsets[::width])]
 
 
 def datatype_of(array: Array) -> str:
