@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,19 @@ from .pieces import ResultPiece, make_piece, merge
 from .replies import ANY_FORMAT, render, reply_format
 from .results import JSON_SCALARS, Results, match_rows
 
-__all__ = ["BatchHandler", "Joined", "OutputSpec", "Request", "describe_outputs", "rejoin"]
-
-Request = tuple[Any, int, bool, ReplyForm, Any]  # Data, rows, single, form, and the caller's own extra.
+__all__ = ["BatchHandler", "Joined", "OutputSpec", "RequestColumns", "describe_outputs", "rejoin"]
 
 _JSON_TYPES = JSON_SCALARS | {list, tuple, dict}
 _INDEXED_ORIENTS = ("split", "columns", "index")
+
+
+class RequestColumns(Struct):
+    """Each list has one entry for each request."""
+
+    data: list[Any]
+    rows: list[int]
+    single: list[bool]
+    forms: list[ReplyForm]
 
 
 class Joined(Struct):
@@ -31,7 +38,7 @@ class Joined(Struct):
     rows: int  # 0 if every request was rejected: the model is then not to be called.
     kept: Sequence[int]  # The positions of the requests whose rows are in `args`.
     rejected: dict[int, Exception]
-    requests: Sequence[Request]
+    requests: RequestColumns
 
 
 class BatchHandler:
@@ -41,17 +48,17 @@ class BatchHandler:
         tables = [position for position, spec in enumerate(specs) if spec.kind in ("frame", "series")]
         self._table_position = tables[0] if tables else None
 
-    def join(self, requests: Sequence[Request]) -> Joined:
+    def join(self, requests: RequestColumns) -> Joined:
         """The requests must have equal keys."""
-        datas = [request[0] for request in requests]
-        kept: Sequence[int] = range(len(requests))
+        datas = requests.data
+        kept: Sequence[int] = range(len(datas))
         rejected: dict[int, Exception] = {}
         if self._prepares:
             datas = self._prepare(datas, rejected)
-        rows = sum([request[1] for request in requests])
+        rows = sum(requests.rows)
         if rejected:
             kept = [position for position in kept if position not in rejected]
-            rows -= sum(requests[position][1] for position in rejected)
+            rows -= sum(requests.rows[position] for position in rejected)
         if not rows:
             args: tuple[Any, ...] = ()
         elif len(self._joiners) == 1:
@@ -80,18 +87,16 @@ class BatchHandler:
 
         Raises BadResult if the result as a whole cannot be matched to the rows.
         """
-        requests, answers = joined.requests, []
-        if joined.rejected:
-            requests = [requests[position] for position in joined.kept]
-        if requests:
+        answers = []
+        if joined.kept:
             source = None if self._table_position is None else joined.args[self._table_position]
-            answers = self._answers(requests, match_rows(result, joined.rows, source, len(requests) > 1))
+            answers = self._answers(joined, match_rows(result, joined.rows, source, len(joined.kept) > 1))
         if not joined.rejected:
             return answers
         by_position = dict(zip(joined.kept, answers, strict=True)) | joined.rejected
-        return [by_position[position] for position in range(len(joined.requests))]
+        return [by_position[position] for position in range(len(by_position))]
 
-    def _answers(self, requests: Sequence[Request], result: Any) -> list[Any]:
+    def _answers(self, joined: Joined, result: Any) -> list[Any]:
         """Plain JSON, by far the commonest form, is written here with no further call for each request."""
         results = Results(result)
         answers: list[Any] = []
@@ -99,7 +104,12 @@ class BatchHandler:
         values: list[Any] | None = None
         flat: _Flat | None = None
         last_form, keeps_single, start = None, False, 0
-        for data, rows, single, form, _ in requests:
+        columns = joined.requests
+        requests: Iterator[tuple[Any, int, bool, ReplyForm]]
+        requests = zip(columns.data, columns.rows, columns.single, columns.forms, strict=True)
+        if joined.rejected:
+            requests = (one for position, one in enumerate(requests) if position not in joined.rejected)
+        for data, rows, single, form in requests:
             if form is not last_form and form != last_form:
                 last_form, keeps_single = form, form.layout == "native"
                 values = _json_values(results, form)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,14 +11,11 @@ from functools import cache
 from typing import Any
 
 from carpool.handlers.errors import BadResult
-from carpool.handlers.forms import ReplyForm
 
 MAX_WARNINGS = 20
 MAX_WARNING_CHARS = 1000
 PROMPT_TOKENS = "x-prompt-tokens"
 
-# Warnings leave the worker among the response headers, under a name that no real header can have.
-_WARNINGS = "(warnings)"
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\xa0-\xff]*")
 _FRAMING_HEADERS = frozenset({"connection", "content-encoding", "content-length", "transfer-encoding"})
@@ -28,16 +24,6 @@ _NOT_FOR_CALLERS = ("carpool", "asyncio", "py")  # "py.warnings" quotes source f
 
 # A context variable, so that other threads and earlier calls' tasks are not overheard.
 _heard: ContextVar[list[logging.LogRecord] | None] = ContextVar("heard", default=None)
-
-
-class WarnedForm(ReplyForm, frozen=True):
-    """Asks for the request's warnings too. Whoever uses it must call `take_warnings`."""
-
-
-class KnowsDevice:
-    """A ready-made model that picks its own device, which its options therefore do not tell."""
-
-    compute_type: str
 
 
 @contextmanager
@@ -82,14 +68,9 @@ def checked_headers(given: Mapping[Any, Any]) -> dict[str, str]:
     return headers
 
 
-def add_warnings(headers: dict[str, str], warnings: Iterable[Any]) -> None:
+def checked_warnings(warnings: Iterable[Any]) -> list[str]:
     texts = {str(text)[:MAX_WARNING_CHARS].encode(errors="replace").decode() for text in warnings}
-    if texts := texts.union(take_warnings(headers)):
-        headers[_WARNINGS] = json.dumps(sorted(texts)[:MAX_WARNINGS])
-
-
-def take_warnings(headers: dict[str, str] | None) -> list[str]:
-    return list(json.loads(headers.pop(_WARNINGS))) if headers and _WARNINGS in headers else []
+    return sorted(texts)[:MAX_WARNINGS]
 
 
 def token_count(text: str | None) -> int | None:
@@ -97,10 +78,8 @@ def token_count(text: str | None) -> int | None:
 
 
 def merge_headers(headers: dict[str, str], more: Mapping[str, str]) -> None:
-    """Add those of a request's next piece. Token counts and warnings add up; otherwise the last wins."""
-    warnings = take_warnings(headers)
+    """Add those of a request's next piece. Token counts add up; otherwise the last wins."""
     before, added = token_count(headers.get(PROMPT_TOKENS)), token_count(more.get(PROMPT_TOKENS))
     headers.update(more)
     if before is not None and added is not None:
         headers[PROMPT_TOKENS] = str(before + added)
-    add_warnings(headers, warnings)

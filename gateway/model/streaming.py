@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Protocol
-
-from msgspec import Struct
 
 
 class _Done(Enum):
@@ -19,18 +18,13 @@ DONE = _Done.DONE
 """Yield this in a row's place to end that row's stream."""
 
 
-class Progress(Struct):
-    """What one yield brought, by payload."""
+class Stream(Protocol):
+    """A running call's way back to its callers."""
 
-    chunks: list[tuple[int, Any]]
-    ended: list[tuple[int, Any]]  # With a failure, a gathered result, or None at a stream's end.
-    rows: int
+    listeners: Mapping[int, int]  # For each row whose caller takes tokens, its request's id.
 
-
-class Link(Protocol):
-    """The way back to the front while a call runs."""
-
-    def report(self, progress: Progress) -> None: ...
+    def send(self, chunks: list[tuple[int, Any]], ended: list[tuple[int, Any]]) -> None:
+        """Both pair a request's id with a value in that request's form. One in `ended` is its last."""
 
     def abandoned(self) -> bool:
         """Whether every caller has left."""

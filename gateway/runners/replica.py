@@ -6,6 +6,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from carpool.batching.ticket import Cause, Failure
@@ -13,9 +14,7 @@ from carpool.batching.worker import Call, Fault, Trouble
 
 from ..errors import StartupError
 from ..logs import Throttle
-from ..model.streaming import Progress
-from ..worker.execution import Answers, Chunk
-from ..worker.host import Abandon, Broken
+from ..worker.messages import Abandon, Answers, Batch, Broken, Chunk, StreamUpdate, ToFront, ToWorker
 
 _throttle = Throttle(10)
 
@@ -29,11 +28,13 @@ class Replica(ABC):
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.answered = False
         self.died_in_call = False
-        self._call: Call | None = None
+        self.last_call_times: tuple[float, float] | None = None  # Its start and end, by the worker's clock.
+        self._calls: dict[int, Call] = {}  # Those in flight, by id.
+        self._call_ids = count(1)
         self._question: asyncio.Future[Any] | None = None
 
     @abstractmethod
-    def send(self, message: Any) -> None:
+    def send(self, message: ToWorker) -> None:
         """Pass a message to the host. Its answer goes to `received`, on the event loop."""
 
     @abstractmethod
@@ -56,28 +57,23 @@ class Replica(ABC):
         return answer
 
     def run(self, call: Call) -> None:
-        self._call = call
-        self.send(call.payloads)
+        call_id = next(self._call_ids)
+        self._calls[call_id] = call
+        self.send(Batch.of(call.payloads, call_id))
 
     def abort(self) -> None:
-        self._call = None
+        self._calls.clear()
         self.died_in_call = True
         self.kill()
         self.lost("was stuck in a call")
 
-    def received(self, answer: Any) -> None:
-        if type(answer) is Progress:
-            return self._pass_on(answer)
-        call, self._call = self._call, None
-        if call is None:
-            if self._question is not None and not self._question.done():
-                self._question.set_result(answer)
-        elif type(answer) is Answers:
-            self.answered = True
-            call.finish(answer.results, answer.rows)
-        else:
-            self._log_fault(answer, len(call.payloads))
-            call.fail(answer)
+    def received(self, message: ToFront) -> None:
+        if type(message) is Answers:
+            self._finish(message)
+        elif type(message) is StreamUpdate:
+            self._pass_on(message)
+        elif self._question is not None and not self._question.done():
+            self._question.set_result(message)
 
     def lost(self, how: str) -> None:
         """The host is gone. `how` completes "the worker ..."."""
@@ -86,24 +82,32 @@ class Replica(ABC):
         self.ended.set_result(how)
         if self.on_lost is not None:
             self.on_lost(self)
-        call, self._call = self._call, None
-        if call is None:
-            self.received(Broken(f"its worker {how}"))
-        else:
+        self.received(Broken(f"its worker {how}"))
+        failure = Failure(Cause.MODEL, "the model's worker died", f"the worker {how}")
+        while self._calls:
             self.died_in_call = True
-            call.fail(
-                Fault(Trouble.DIED, Failure(Cause.MODEL, "the model's worker died", f"the worker {how}"))
-            )
+            self._calls.popitem()[1].fail(Fault(Trouble.DIED, failure))
 
-    def _pass_on(self, progress: Progress) -> None:
-        if (call := self._call) is None:
+    def _finish(self, answers: Answers) -> None:
+        if (call := self._calls.pop(answers.call_id, None)) is None:
             return
-        for index, result in progress.chunks:
-            call.emit(index, Chunk(result, progress.rows))
-        for index, result in progress.ended:
+        self.last_call_times = answers.started, answers.ended
+        if isinstance(answers.results, Fault):
+            self._log_fault(answers.results, len(call.payloads))
+            call.fail(answers.results)
+        else:
+            self.answered = True
+            call.finish(answers.results, answers.rows)
+
+    def _pass_on(self, update: StreamUpdate) -> None:
+        if (call := self._calls.get(update.call_id)) is None:
+            return
+        for index, result in update.chunks:
+            call.emit(index, Chunk(result, update.rows))
+        for index, result in update.ended:
             call.settle(index, result)
         if not call.wanted():
-            self.send(Abandon())
+            self.send(Abandon(update.call_id))
 
     def _log_fault(self, fault: Fault, requests: int) -> None:
         # A request that fails alone is logged with its id; this covers calls that belong to no one.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, cast
+from typing import cast
 
 from ..logs import log
 from ..worker import framing
+from ..worker.messages import ToWorker
 from .replica import Replica
 
 
@@ -29,7 +30,7 @@ class SocketReplica(Replica, asyncio.Protocol):
         for answer in answers:
             self.received(answer)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: ToWorker) -> None:
         # On a closing socket, `lost` is about to fail the call.
         if self._transport is not None and not self._transport.is_closing():
             self._transport.writelines(framing.pack(message))
@@ -37,7 +38,7 @@ class SocketReplica(Replica, asyncio.Protocol):
     @property
     def _is_working(self) -> bool:
         """In a call, or loading for someone who has given up: it would not hear a request to stop."""
-        return self._call is not None or (self._question is not None and self._question.cancelled())
+        return bool(self._calls) or (self._question is not None and self._question.cancelled())
 
     def _hang_up(self) -> None:
         if self._transport is not None:

@@ -5,39 +5,56 @@ from __future__ import annotations
 import asyncio
 import pickle
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
 
-from ..worker.host import Abandon, Host
+from ..worker.channel import FrontChannel
+from ..worker.host import Host
+from ..worker.messages import Batch, ToFront, ToWorker
 from .replica import Replica
 
 
 class ThreadReplica(Replica):
     def __init__(self) -> None:
         super().__init__()
-        self._loop = asyncio.get_running_loop()
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._channel = _QueueChannel(self.received)
         threading.Thread(target=self._work, daemon=True).start()
 
-    def send(self, message: Any) -> None:
-        self._inbox.put(message)
+    def send(self, message: ToWorker) -> None:
+        self._channel.inbox.put(message)
 
     def kill(self) -> None:
         # A thread cannot be ended from outside: a stuck one is left behind, and its answer ignored.
-        self._inbox.put(None)
-
-    def report(self, progress: Any) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self.received, progress)
-
-    def abandoned(self) -> bool:
-        return not self._inbox.empty()
+        self._channel.inbox.put(None)
 
     def _work(self) -> None:
-        host = Host(self)
-        while (message := self._inbox.get()) is not None:
-            if type(message) is list:  # A model may change its rows, and they may have to run again.
-                message = pickle.loads(pickle.dumps(message, protocol=5))
-            if type(message) is not Abandon:
-                self.report(host.handle(message))
+        host = Host(self._channel)
+        with suppress(EOFError):
+            while True:
+                self._channel.send(host.handle(self._channel.next_task()))
+
+
+class _QueueChannel(FrontChannel):
+    def __init__(self, deliver: Callable[[ToFront], None]) -> None:
+        super().__init__()
+        self._loop, self._deliver = asyncio.get_running_loop(), deliver
+        self.inbox: SimpleQueue[ToWorker | None] = SimpleQueue()
+
+    def send(self, message: ToFront) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._deliver, message)
+
+    def read(self) -> ToWorker:
+        message = self.inbox.get()
+        if message is None:
+            self.inbox.put(None)  # The end is for every later read too.
+            raise EOFError
+        if type(message) is not Batch:
+            return message
+        # A model may change its rows, and they may have to run again.
+        copy: Batch = pickle.loads(pickle.dumps(message, protocol=5))
+        return copy
+
+    def is_readable(self) -> bool:
+        return not self.inbox.empty()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct, structs
@@ -19,10 +19,10 @@ from carpool.handlers.forms import ReplyForm
 from ..errors import Failed
 from ..logs import Throttle
 from ..model.context import Context, SequenceStep
-from ..model.response_metadata import merge_headers
+from ..model.response_metadata import checked_warnings, merge_headers
 from ..wire.http import Headers
-from ..worker.execution import Extra, WithHeaders
 from ..worker.failures import failure_from, status_of
+from ..worker.messages import CallOptions, Payload, WithMetadata
 from .served import ServedModel
 
 CALLER_LEFT = 499
@@ -53,6 +53,7 @@ class Inference(Struct, gc=False):
     parameters: str = ""  # From `model.parameters.encode`.
     streams: bool = False  # Send each chunk as it is made. Otherwise a generator's chunks are gathered.
     state: Any = None  # What the protocol needs in order to render the result.
+    warnings: Sequence[str] = ()  # The model's, once it has answered, if `form.metadata` asked.
 
 
 class Job(Ticket, eq=False):
@@ -76,7 +77,8 @@ class Job(Ticket, eq=False):
                 model.finishing.add(task)
                 task.add_done_callback(model.finishing.discard)
                 return
-            if type(result) is WithHeaders:
+            if type(result) is WithMetadata:
+                self.inference.warnings = result.warnings
                 result, headers = result.result, result.headers
         try:
             self.deliver(result, timing, headers)
@@ -109,16 +111,18 @@ class Job(Ticket, eq=False):
         self.fail(failure)
 
     def cut(self, start: int, stop: int) -> Any:
-        data, _, _, form, extra = self.payload
-        piece = self.inference.model.decoder.cut(data, start, stop)
-        return piece, stop - start, False, structs.replace(form, part=True), extra
+        whole = self.payload
+        piece = self.inference.model.decoder.cut(whole.data, start, stop)
+        return Payload(piece, stop - start, False, structs.replace(whole.form, part=True), whole.options)
 
     async def _rejoin(self, results: list[Any], timing: Timing) -> None:
         headers: dict[str, str] = {}
+        warnings: list[str] = []
         for index, result in enumerate(results):
-            if type(result) is WithHeaders:
+            if type(result) is WithMetadata:
                 results[index] = result.result
                 merge_headers(headers, result.headers)
+                warnings += result.warnings
         try:
             whole = await asyncio.to_thread(
                 rejoin, results, self.inference.decoded.single, self.inference.form
@@ -130,7 +134,7 @@ class Job(Ticket, eq=False):
         if isinstance(whole, Exception):
             self.fail(failure_from(whole))
         else:
-            self.succeed(WithHeaders(whole, headers), timing)
+            self.succeed(WithMetadata(whole, headers, checked_warnings(warnings)), timing)
 
     def _end_with(self, status: int) -> None:
         self.inference.model.meter.errors[status] += 1
@@ -152,7 +156,7 @@ def submit(
     model, decoded, options = inference.model, inference.decoded, inference.options
     rows, timeout = decoded.rows, options.timeout
     job = kind(
-        (decoded.data, rows, decoded.single, inference.form, None),
+        Payload(decoded.data, rows, decoded.single, inference.form),
         rows,
         decoded.key,
         arrival,
@@ -177,7 +181,7 @@ def _add_particulars(job: Job) -> None:
         job.key = (inference.parameters, job.key)
     if inference.parameters or model.wants_context or inference.streams:
         context = _context(inference) if model.wants_context else None
-        job.payload = (*job.payload[:-1], Extra(inference.parameters, context, inference.streams))
+        job.payload.options = CallOptions(inference.parameters, context, inference.streams)
     if inference.streams and model.signature.streams:
         job.indivisible = True
         if job.rows > (limit := model.options.max_batch_size):

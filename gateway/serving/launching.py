@@ -25,7 +25,7 @@ from ..runners.placement import check_placement, placement_for
 from ..runners.pool import WorkerPool
 from ..runners.replica import Replica
 from ..runners.resources import Resources
-from ..worker.host import Load, Loaded, Open
+from ..worker.messages import Loaded, LoadModel, OpenTarget
 from .job import Inference, Job, RequestOptions, submit
 from .meter import Meter
 from .served import ServedModel, input_limits
@@ -71,7 +71,7 @@ class Launch:
         target = self._target
         code = Path(target.source).read_bytes() if target.kind == "file" else None
         search_path = [str(Path(entry).absolute()) for entry in sys.path]
-        self._opening = Open(target, code, self._early.init, search_path, self._settings.server.reload)
+        self._opening = OpenTarget(target, code, self._early.init, search_path, self._settings.server.reload)
         self._began = time.monotonic()
         resources = self._placement.resources(self._early, 0)
         first, declared = await self._open(resources)
@@ -86,13 +86,15 @@ class Launch:
             check_placement(name, options, self._settings.server)
             # The worker that did the finding can serve, if the decorator asked for nothing else.
             fits = self._placement.resources(options, 0) == resources
-            starts.append((name, options, Load(attribute, options.init), scout if fits else None))
+            starts.append((name, options, LoadModel(attribute, options.init), scout if fits else None))
             scout = None if fits else scout
         if scout is not None:
             await scout.stop()
         await all_or_none(self._start_model(*start) for start in starts)
 
-    async def _start_model(self, name: str, options: ModelOptions, load: Load, scout: Replica | None) -> None:
+    async def _start_model(
+        self, name: str, options: ModelOptions, load: LoadModel, scout: Replica | None
+    ) -> None:
         async def first_in(slot: int) -> tuple[Replica, Loaded]:
             replica, loaded = await self._load(options, slot, load, None if slot else scout)
             self._unassigned.add(replica)
@@ -125,7 +127,7 @@ class Launch:
         replica = await self._placement.start(
             structs.replace(resources, environment={**resources.environment, **logging})
         )
-        return replica, await _ask_or_stop(replica, self._opening)
+        return replica, (await _ask_or_stop(replica, self._opening)).declared
 
     async def _model_stopped(self, pool: WorkerPool) -> None:
         self._running.discard(pool)
@@ -133,7 +135,7 @@ class Launch:
             await self._placement.close()
 
     async def _load(
-        self, options: ModelOptions, slot: int, load: Load, replica: Replica | None = None
+        self, options: ModelOptions, slot: int, load: LoadModel, replica: Replica | None = None
     ) -> tuple[Replica, Loaded]:
         if replica is None:
             replica, _ = await self._open(self._placement.resources(options, slot))
@@ -182,7 +184,7 @@ async def all_or_none(steps: Iterable[Awaitable[Result]]) -> list[Result]:
         raise
 
 
-async def _ask_or_stop(replica: Replica, message: Open | Load) -> Any:
+async def _ask_or_stop(replica: Replica, message: OpenTarget | LoadModel) -> Any:
     try:
         return await replica.ask(message)
     except BaseException:

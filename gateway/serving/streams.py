@@ -9,7 +9,7 @@ from typing import Any
 from carpool.batching.ticket import Cause, Failure, Timing
 
 from ..errors import Failed
-from ..worker.execution import WithHeaders
+from ..worker.messages import WithMetadata
 from .job import Inference, Job, submit
 
 MAX_UNREAD_CHUNKS = 100_000
@@ -23,7 +23,7 @@ class _QueuedJob(Job, eq=False):
     def emit(self, chunk: Any, start: int = 0) -> None:
         if self.receiver.qsize() < MAX_UNREAD_CHUNKS:
             self.receiver.put_nowait(
-                chunk.result if type(chunk.result) is not WithHeaders else chunk.result.result
+                chunk.result if type(chunk.result) is not WithMetadata else chunk.result.result
             )
         else:
             self.break_off(SLOW_READER)

@@ -198,9 +198,9 @@ class MergedJob(HttpJob, eq=False):
     def cut(self, start: int, stop: int) -> Any:
         self.was_cut = True
         self._drop_head_start()
-        part = self.payload[0]
+        part = self.payload.data
         piece = structs.replace(part, tree=rows.cut(part.tree, start, stop), body=None)
-        return piece, stop - start, *self.payload[2:]
+        return structs.replace(self.payload, data=piece, rows=stop - start)
 
     def succeed(self, result: Any, timing: Timing) -> None:
         if type(result) is Parts:

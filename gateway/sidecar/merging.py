@@ -17,7 +17,7 @@ from ..runners.upstream.upstream_state import RowMatch
 from ..wire import rows
 from ..wire.http import JSON, Headers, error_reply, header_lines
 from ..wire.rows import Mismatch, Tree
-from ..worker.execution import Payload
+from ..worker.messages import Payload
 from .dialects import Dialect
 from .headers import NOT_RETURNED, OF_THE_WHOLE_REPLY, end_to_end, forwarded
 from .sharing import Extras
@@ -71,27 +71,27 @@ class Merger(BatchCodec):
         self._limits = limits
 
     def row_match(self, payload: Payload) -> RowMatch:
-        part: Part = payload[0]
+        part: Part = payload.data
         return part.route_state.row_match
 
     def already_sent(self, payload: Payload) -> Sent | None:
-        part: Part = payload[0]
+        part: Part = payload.data
         return part.sent if part.sent and part.sent.link else None
 
     def is_bulky(self, payloads: list[Payload]) -> bool:
-        return len(payloads) > 1 and sum([len(p[0].body or b"") for p in payloads]) > _BULKY_BYTES
+        return len(payloads) > 1 and sum([len(p.data.body or b"") for p in payloads]) > _BULKY_BYTES
 
     def request(self, payloads: list[Payload]) -> UpstreamRequest:
-        first: Part = payloads[0][0]
+        first: Part = payloads[0].data
         envelope = first.envelope
         if len(payloads) == 1 and first.body is not None:
             return UpstreamRequest("POST", envelope.target, envelope.own_lines, first.body)
-        body, fields = envelope.dialect.write_request(rows.join([payload[0].tree for payload in payloads]))
+        body, fields = envelope.dialect.write_request(rows.join([payload.data.tree for payload in payloads]))
         return UpstreamRequest("POST", envelope.target, envelope.shared_lines + header_lines(fields), body)
 
     def answers(self, payloads: list[Payload], response: UpstreamResponse) -> list[Any]:
-        first: Part = payloads[0][0]
-        dialect, counts = first.envelope.dialect, [payload[1] for payload in payloads]
+        first: Part = payloads[0].data
+        dialect, counts = first.envelope.dialect, [payload.rows for payload in payloads]
         alone, total, plain = len(payloads) == 1 and first.body is not None, sum(counts), response
         try:
             if coding := response.header("content-encoding"):
@@ -102,11 +102,11 @@ class Merger(BatchCodec):
         if alone:
             return [response]
         fields = end_to_end(response.fields, _NOT_SHARED)
-        shares = dialect.shares(tree, [payload[0].tree for payload in payloads], counts)
+        shares = dialect.shares(tree, [payload.data.tree for payload in payloads], counts)
         return [Share(share, fields, total) for share in shares]
 
     def unsliced(self, payload: Payload, response: UpstreamResponse, mismatch: Mismatch) -> Any:
-        if payload[0].body is None:
+        if payload.data.body is None:
             message = "the request had to be split, but the upstream does not give one result for each row"
             return Failure(Cause.UPSTREAM, message, mismatch)
         return response

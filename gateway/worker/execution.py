@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+import time
 from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from carpool.batching.worker import Fault, Trouble
 from carpool.handlers.batch import BatchHandler, Joined
@@ -20,44 +21,15 @@ from carpool.handlers.forms import ReplyForm
 from ..errors import StartupError
 from ..model.context import Context
 from ..model.parameters import typed_parameters
-from ..model.response_metadata import (
-    KnowsDevice,
-    WarnedForm,
-    add_warnings,
-    checked_headers,
-    listening,
-    messages,
-)
+from ..model.ready_made import ReadyMadeModel
+from ..model.response_metadata import checked_headers, checked_warnings, listening, messages
 from ..model.signature import read_signature
-from ..model.streaming import Link, Progress
-from ..model.token_stream import Ahead, SendsAhead, TokensForm
+from .channel import CallStream, FrontChannel
 from .failures import failure_from, fault_from, is_out_of_memory, model_failure
 from .generation import Generation, Member
+from .messages import Answers, Batch, WithMetadata
 
-
-class Extra(Struct, gc=False):
-    parameters: str  # Equal throughout a batch, since they are part of its key.
-    context: Context | None
-    streams: bool = False
-
-
-# Data, rows, whether it is a single item, the form wanted, and what few requests have.
-Payload = tuple[Any, int, bool, ReplyForm, Extra | None]
-
-
-class Answers(Struct):
-    results: list[Any]  # For each payload: its result, a `WithHeaders` or a `Failure`.
-    rows: int
-
-
-class Chunk(Struct):
-    result: Any  # Perhaps a `WithHeaders`.
-    rows: int  # In the call that made it.
-
-
-class WithHeaders(Struct):
-    result: Any
-    headers: dict[str, str]
+Outcome = tuple[list[Any] | Fault, int]  # As in `Answers`: the results, and the rows that reached the model.
 
 
 class Executor:
@@ -65,68 +37,63 @@ class Executor:
 
     def __init__(self, definition: Any, init: Mapping[str, Any]) -> None:
         self._loop = asyncio.Runner()
-        self._model = self._instantiate(definition, init)
+        self._model: Any = self._instantiate(definition, init)
         self.signature, annotations = read_signature(self._model)
         self._parameter_types = annotations.parameters
         self._handler = BatchHandler(self.signature.inputs, annotations.inputs)
-        self._compute_type = self._model.compute_type if isinstance(self._model, KnowsDevice) else None
+        self._compute_type = self._model.compute_type if isinstance(self._model, ReadyMadeModel) else None
         # Of the call in hand.
-        self._contexts: dict[int, Context] = {}  # By payload.
+        self._contexts: dict[int, Context] = {}  # By request id.
         self._logged: list[logging.LogRecord] | None = None
 
-    def run(self, payloads: list[Payload], link: Link) -> Answers | Fault:
-        if len(payloads) > 1 or type(payloads[0][3]) is not WarnedForm:
-            return self._run(payloads, link)
+    def run(self, batch: Batch, channel: FrontChannel) -> Answers:
+        started = time.monotonic()
         # With one request in the call, what is logged can be about no other.
-        self._logged = []
-        try:
+        self._logged = [] if len(batch.forms) == 1 and batch.forms[0].metadata else None
+        if self._logged is None:
+            results, rows = self._run(batch, channel)
+        else:
             with listening(self._logged):
-                return self._run(payloads, link)
-        finally:
-            self._logged = None
+                results, rows = self._run(batch, channel)
+        return Answers(batch.call_id, results, rows, started, time.monotonic())
 
-    def _run(self, payloads: list[Payload], link: Link) -> Answers | Fault:
-        extra = payloads[0][4]
+    def _run(self, batch: Batch, channel: FrontChannel) -> Outcome:
+        options, count = batch.options[0], len(batch.rows)
         keywords: dict[str, Any] = {}
-        if extra is not None and extra.parameters:
+        if options is not None and options.parameters:
             try:
-                keywords = typed_parameters(extra.parameters, self._parameter_types)
+                keywords = typed_parameters(options.parameters, self._parameter_types)
             except Exception as error:
-                return Answers([failure_from(error)] * len(payloads), 0)
+                return [failure_from(error)] * count, 0
         try:
-            joined = self._handler.join(payloads)
+            joined = self._handler.join(batch)
             if not joined.rows:
-                return Answers([failure_from(joined.rejected[i]) for i in range(len(payloads))], 0)
+                return [failure_from(joined.rejected[index]) for index in range(count)], 0
             if self.signature.context is not None:
-                keywords[self.signature.context] = self._new_contexts(payloads, joined)
-            if isinstance(self._model, SendsAhead):
-                self._model.ahead = _ahead(payloads, joined, link)
+                keywords[self.signature.context] = self._new_contexts(batch, joined)
+            if isinstance(self._model, ReadyMadeModel):
+                stream = _stream(batch, joined, channel)
+                self._model.token_stream = stream if stream.listeners else None
             result = self._model(*joined.args, **keywords)
             if inspect.isawaitable(result):
                 result = self._loop.run(self._awaited(result))
             if self.signature.streams:
-                return self._generate(payloads, joined, result, link)
+                return self._generate(batch, joined, result, _stream(batch, joined, channel)), joined.rows
         except BaseException as error:  # Even sys.exit() in a model fails only its call.
-            return fault_from(error)
+            return fault_from(error), 0
         try:
-            return Answers(self._split(payloads, joined, result), joined.rows)
+            return self._split(joined, result), joined.rows
         except Exception as error:
-            return (
-                fault_from(error) if is_out_of_memory(error) else Fault(Trouble.ERROR, model_failure(error))
-            )
+            if is_out_of_memory(error):
+                return fault_from(error), 0
+            return Fault(Trouble.ERROR, model_failure(error)), 0
 
-    def _generate(self, payloads: list[Payload], joined: Joined, generator: Any, link: Link) -> Answers:
-        members, start = [], 0
-        for index in joined.kept:
-            _, rows, _, _, extra = payloads[index]
-            members.append(Member(index, range(start, start + rows), extra is not None and extra.streams))
-            start += rows
-        if joined.rejected:
-            link.report(Progress([], [(i, failure_from(error)) for i, error in joined.rejected.items()], 0))
-        generation = Generation(members, joined.rows, partial(self._split, payloads, joined))
+    def _generate(self, batch: Batch, joined: Joined, generator: Any, stream: CallStream) -> list[Any]:
+        stream.send([], [(index, failure_from(error)) for index, error in joined.rejected.items()])
+        generation = Generation(_members(batch, joined), joined.rows, partial(self._split, joined))
         with closing(self._steps(generator) if inspect.isasyncgen(generator) else generator) as steps:
-            endings = generation.run(steps, link)
-        return Answers([endings.get(index) for index in range(len(payloads))], joined.rows)
+            endings = generation.run(steps, stream)
+        return [endings.get(index) for index in range(len(batch.rows))]
 
     def _steps(self, generator: AsyncGenerator[Any, Any]) -> Generator[Any, None, None]:
         end = object()
@@ -136,23 +103,24 @@ class Executor:
         finally:
             self._loop.run(self._awaited(generator.aclose()))
 
-    def _split(self, payloads: list[Payload], joined: Joined, result: Any) -> list[Any]:
+    def _split(self, joined: Joined, result: Any) -> list[Any]:
         results = self._handler.split(joined, result)
         if self.signature.context is not None or self._logged or self._compute_type:
-            results = [self._with_remarks(one, at, payloads[at][3]) for at, one in enumerate(results)]
+            forms = joined.requests.forms
+            results = [self._with_metadata(one, at, forms[at]) for at, one in enumerate(results)]
         return [failure_from(one) if isinstance(one, BaseException) else one for one in results]
 
-    def _new_contexts(self, payloads: list[Payload], joined: Joined) -> list[Context]:
+    def _new_contexts(self, batch: Batch, joined: Joined) -> list[Context]:
         """One for each row. They are copies, since on a thread pieces and re-runs would share an object."""
         self._contexts, by_row = {}, []
         for index in joined.kept:
-            _, rows, _, _, extra = payloads[index]
-            assert extra is not None and extra.context is not None
-            context = self._contexts[index] = structs.replace(extra.context, response_headers={}, warnings=[])
-            by_row += [context] * rows
+            options = batch.options[index]
+            assert options is not None and options.context is not None
+            self._contexts[index] = structs.replace(options.context, response_headers={}, warnings=[])
+            by_row += [self._contexts[index]] * batch.rows[index]
         return by_row
 
-    def _with_remarks(self, result: Any, index: int, form: ReplyForm) -> Any:
+    def _with_metadata(self, result: Any, index: int, form: ReplyForm) -> Any:
         if isinstance(result, BaseException):
             return result
         context = self._contexts.get(index)
@@ -162,11 +130,14 @@ class Executor:
             )
         except BadResult as error:
             return error
-        if type(form) is WarnedForm:
+        warnings = []
+        if form.metadata:
             if self._compute_type:
                 headers["x-compute-type"] = self._compute_type
-            add_warnings(headers, [*messages(self._logged or ()), *(context.warnings if context else ())])
-        return WithHeaders(result, headers) if headers else result
+            warnings = checked_warnings(
+                [*messages(self._logged or ()), *(context.warnings if context else ())]
+            )
+        return WithMetadata(result, headers, warnings) if headers or warnings else result
 
     async def _awaited(self, result: Any) -> Any:
         if self._logged is None:
@@ -190,10 +161,17 @@ class Executor:
         return self._loop.run(construct())
 
 
-def _ahead(payloads: list[Payload], joined: Joined, link: Link) -> Ahead | None:
-    listeners, row = {}, 0
+def _members(batch: Batch, joined: Joined) -> list[Member]:
+    members, start = [], 0
     for index in joined.kept:
-        if type(payloads[index][3]) is TokensForm:
-            listeners[row] = index
-        row += payloads[index][1]
-    return Ahead(link, listeners, joined.rows) if listeners else None
+        options, stop = batch.options[index], start + batch.rows[index]
+        members.append(Member(index, range(start, stop), options is not None and options.streams))
+        start = stop
+    return members
+
+
+def _stream(batch: Batch, joined: Joined, channel: FrontChannel) -> CallStream:
+    listeners = {
+        one.rows.start: one.index for one in _members(batch, joined) if batch.forms[one.index].tokens
+    }
+    return CallStream(channel, batch.call_id, joined.rows, listeners)

@@ -16,7 +16,7 @@ _OUT_OF_MEMORY = ("out of memory", "failed to allocate memory", "can't allocate 
 _STATUS_OF_CAUSE = {Cause.MODEL: 500, Cause.UPSTREAM: 502, Cause.REFUSED: 503, Cause.EXPIRED: 504}
 _STATUS_OF_ERROR = {UnsupportedMedia: 415, NotAcceptable: 406, TooLarge: 413, MissingExtra: 415}
 # Our own code that stands between the worker's loop and the user's.
-_RUNNING_FOLDERS = {str(Path(__file__).parents[1] / folder) for folder in ("worker", "model", "runners")}
+_RUNNING_FOLDERS = {str(Path(__file__).parents[1] / folder) for folder in ("worker", "model")}
 
 
 def failure_from(error: BaseException) -> Failure:

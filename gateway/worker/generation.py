@@ -11,7 +11,7 @@ from carpool.batching.ticket import Failure
 from carpool.handlers.errors import BadResult
 from carpool.handlers.results import as_list, match_rows
 
-from ..model.streaming import DONE, Link, Progress
+from ..model.streaming import DONE, Stream
 
 MAX_GATHERED_CHUNKS = 1_000_000
 
@@ -26,7 +26,7 @@ class Member(Struct):
 
 class Generation:
     def __init__(self, members: list[Member], rows: int, split: Callable[[Any], list[Any]]) -> None:
-        """`split` turns a result for the whole batch into one for each payload."""
+        """`split` turns a result for the whole batch into one for each request."""
         self._open = members
         self._rows = rows
         self._split = split
@@ -34,17 +34,15 @@ class Generation:
         self._gathered: dict[str | None, list[list[Any]]] = {}  # By output; None for a sole one.
         self._gathered_count = 0
 
-    def run(self, steps: Iterator[Any], link: Link) -> dict[int, Any]:
+    def run(self, steps: Iterator[Any], stream: Stream) -> dict[int, Any]:
         """Report each yield. Returns the endings of the requests that lasted as long as the generator."""
         for step in steps:
-            progress = self._advance(_columns(step, self._rows))
-            if progress.chunks or progress.ended:
-                link.report(progress)
-            if not self._open or link.abandoned():
+            self._advance(_columns(step, self._rows), stream)
+            if not self._open or stream.abandoned():
                 return {}
         return dict(self._endings(self._open))
 
-    def _advance(self, step: dict[str | None, list[Any]]) -> Progress:
+    def _advance(self, step: dict[str | None, list[Any]], stream: Stream) -> None:
         shown: dict[str | None, list[Any]] = {name: [None] * self._rows for name in step}
         speaking = []
         for member in self._open:
@@ -72,7 +70,7 @@ class Generation:
         going = [member for member in self._open if member.index not in failed]
         self._open = [member for member in going if not all(self._done[row] for row in member.rows)]
         finished = [member for member in going if all(self._done[row] for row in member.rows)]
-        return Progress(chunks, [*failed.items(), *self._endings(finished)], self._rows)
+        stream.send(chunks, [*failed.items(), *self._endings(finished)])
 
     def _gather(self, news: list[tuple[str | None, int, Any]]) -> None:
         self._gathered_count += len(news)

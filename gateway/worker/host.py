@@ -9,75 +9,42 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
 from carpool.handlers import jsonio
 from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import MissingExtra
 
-from ..config.targets import Target
 from ..errors import StartupError
-from ..model.signature import Signature
-from ..model.streaming import Link
+from .channel import FrontChannel
 from .execution import Executor
 from .failures import format_error
 from .loading import find_models, options_of
+from .messages import Batch, Broken, Loaded, LoadModel, Opened, OpenTarget, ToFront
 
 # An example of one of these libraries' types can go to the front as it is.
 _PORTABLE = ("numpy", "pandas", "PIL", "carpool")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|\.pyc$")
 
 
-class Open(Struct):
-    """Import a target. The answer is each model's declared options, by attribute."""
-
-    target: Target
-    code: bytes | None  # A file's text as first read, so that every worker runs the same version.
-    init: dict[str, Any]
-    search_path: list[str]
-    watch: bool = False
-
-
-class Load(Struct):
-    """Make one of those models ready to call. The answer is `Loaded`."""
-
-    attribute: str
-    init: dict[str, Any]
-
-
-class Loaded(Struct):
-    signature: Signature
-    files: list[str]  # The user's files that were read on the way, if `Open.watch` asked.
-
-
-class Abandon(Struct):
-    """Nobody waits for the generator that is running. It has no answer, and is for the runner's `Link`."""
-
-
-class Broken(Struct):
-    reason: str
-
-
 class Host:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, channel: FrontChannel) -> None:
+        self._channel = channel
         self._models: dict[str, Any] = {}
         self._executor: Executor | None = None
         self._opened: set[str] | None = None
         self._folders: tuple[str, ...] = ()
 
-    def handle(self, message: Any) -> Any:
-        """Anything but `Open` and `Load` is a batch of payloads."""
-        if self._executor is not None:
-            return self._executor.run(message, self._link)
+    def handle(self, message: OpenTarget | LoadModel | Batch) -> ToFront:
+        if isinstance(message, Batch):
+            assert self._executor is not None
+            return self._executor.run(message, self._channel)
         try:
-            return self._open(message) if isinstance(message, Open) else self._load(message)
+            return self._open(message) if isinstance(message, OpenTarget) else self._load(message)
         except (StartupError, MissingExtra) as error:
             return Broken(str(error))
         except BaseException as error:
             return Broken("\n" + format_error(error))
 
-    def _open(self, message: Open) -> dict[str, dict[str, Any]]:
+    def _open(self, message: OpenTarget) -> Opened:
         sys.path += [entry for entry in message.search_path if entry not in sys.path]
         if message.watch:
             self._opened = set()
@@ -87,9 +54,9 @@ class Host:
             )
             sys.addaudithook(self._note_opened)
         self._models = find_models(message.target, message.code, message.init)
-        return {attribute: _portable(options_of(model)) for attribute, model in self._models.items()}
+        return Opened({attribute: _portable(options_of(model)) for attribute, model in self._models.items()})
 
-    def _load(self, message: Load) -> Loaded:
+    def _load(self, message: LoadModel) -> Loaded:
         model = self._models[message.attribute]
         self._executor = Executor(model, {**options_of(model).get("init", {}), **message.init})
         return Loaded(self._executor.signature, self._users_files())

@@ -13,13 +13,16 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from msgspec import structs
+
 from carpool.batching.worker import Fault, Trouble
 
 from ..logs import configure_logging
-from ..model.streaming import Progress
 from . import framing, loading
+from .channel import FrontChannel
 from .failures import format_error, model_failure
-from .host import Abandon, Broken, Host, Load, Open
+from .host import Host
+from .messages import Answers, Broken, LoadModel, ToFront, ToWorker
 
 
 def main() -> None:
@@ -33,37 +36,39 @@ def main() -> None:
     configure_logging(
         os.environ.get("CARPOOL_LOG_LEVEL", "info"), os.environ.get("CARPOOL_LOG_FORMAT", "text")
     )
-    channel = socket.socket(fileno=channel_fd)
-    channel.setblocking(True)
-    host, pid = Host(_SocketLink(channel)), os.getpid()
+    channel = _SocketChannel(channel_fd)
+    host, pid = Host(channel), os.getpid()
     with suppress(EOFError, ConnectionError):
         while True:
-            message = framing.receive(channel)
-            if type(message) is Abandon:  # It came after its call had ended anyway.
-                continue
+            message = channel.next_task()
             answer = host.handle(message)
             if os.getpid() != pid:  # A child that the model forked has fallen through to here.
                 os._exit(1)
-            if type(answer) is Fault and _spoils_process(answer):
-                sys.exit(answer.failure.detail)
-            framing.send(channel, _pack(message, answer))
-            if type(message) is Load:
+            if type(answer) is Answers and type(answer.results) is Fault and _spoils_process(answer.results):
+                sys.exit(answer.results.failure.detail)
+            framing.send(channel.socket, _pack(answer))
+            if type(message) is LoadModel:
                 gc.freeze()
                 gc.set_threshold(20_000, 20, 20)
             del message, answer
 
 
-class _SocketLink:
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
+class _SocketChannel(FrontChannel):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self.socket = socket.socket(fileno=descriptor)
+        self.socket.setblocking(True)
 
-    def report(self, progress: Progress) -> None:
-        framing.send(self._channel, framing.pack(progress))
+    def send(self, message: ToFront) -> None:
+        framing.send(self.socket, framing.pack(message))
 
-    def abandoned(self) -> bool:
-        # During a call the front sends nothing but `Abandon`.
+    def read(self) -> ToWorker:
+        message: ToWorker = framing.receive(self.socket)
+        return message
+
+    def is_readable(self) -> bool:
         try:
-            self._channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
             return False
         return True
@@ -76,13 +81,13 @@ def _from_models_file(name: str) -> Any:
     return getattr(loading.imported, name)
 
 
-def _pack(message: Any, answer: Any) -> list[bytes | memoryview]:
+def _pack(answer: ToFront) -> list[bytes | memoryview]:
     try:
         return framing.pack(answer)
     except Exception as error:
-        if isinstance(message, Open | Load):
+        if not isinstance(answer, Answers):
             return framing.pack(Broken(format_error(error)))
-        return framing.pack(Fault(Trouble.ERROR, model_failure(error)))
+        return framing.pack(structs.replace(answer, results=Fault(Trouble.ERROR, model_failure(error))))
 
 
 def _spoils_process(fault: Fault) -> bool:

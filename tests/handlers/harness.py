@@ -7,7 +7,7 @@ import pickle
 import msgspec
 import numpy as np
 
-from carpool.handlers.batch import BatchHandler, rejoin
+from carpool.handlers.batch import BatchHandler, RequestColumns, rejoin
 from carpool.handlers.contract import BodyHints, InputLimits
 from carpool.handlers.forms import Encoded, ReplyForm
 from carpool.handlers.inputs import decoder_for, describe_inputs
@@ -39,8 +39,8 @@ class Served:
     def join(self, *requests, forms=None):
         assert len({request.key for request in requests}) == 1
         forms = forms or [NATIVE] * len(requests)
-        payloads = [(r.data, r.rows, r.single, form, None) for r, form in zip(requests, forms, strict=True)]
-        return self.handler.join(pickle.loads(pickle.dumps(payloads)))
+        columns = ([getattr(request, name) for request in requests] for name in ("data", "rows", "single"))
+        return self.handler.join(pickle.loads(pickle.dumps(RequestColumns(*columns, forms))))
 
     def seen(self, request):
         """What the model's first parameter is for this request alone."""

@@ -10,7 +10,7 @@ import transformers
 from msgspec import Meta
 
 from ...errors import StartupError
-from ...model.response_metadata import KnowsDevice
+from ...model.ready_made import ReadyMadeModel
 from .repository import ONE_LOAD_AT_ONCE, Repository
 
 Row = TypeVar("Row")
@@ -21,7 +21,7 @@ ScoreFunction = Literal["sigmoid", "softmax", "none"]
 _UNUSED = ("pooler.", "masked_spec_embed", "num_batches_tracked")
 
 
-class Pretrained(KnowsDevice):
+class Pretrained(ReadyMadeModel):
     auto_class = "AutoModel"
 
     def __init__(

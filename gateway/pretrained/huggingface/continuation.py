@@ -10,18 +10,17 @@ from typing import Any
 import torch
 
 from ...model.declaration import model
-from ...model.token_stream import SendsAhead
 from .base import Count, in_passes
 from .generation import Writer
 from .sampling import Search, checked, cut_after_stop
 from .text import Text, length_of
-from .transcript import Scribe, Transcript
+from .transcript import TokenRecorder, Transcript
 
 _COUNT_PADDING = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
 
 
 @model(task="text-generation", max_batch_size=32)
-class TextGeneration(Writer, SendsAhead):
+class TextGeneration(Writer):
     """Continues a text."""
 
     auto_class = "AutoModelForCausalLM"
@@ -51,7 +50,8 @@ class TextGeneration(Writer, SendsAhead):
             for at, row in enumerate(self.tokenize(inputs))
         ]
         # A beam search may take any token back, so its text comes whole.
-        listeners = self.ahead.listeners if self.ahead and search.beams == 1 else ()
+        stream = self.token_stream
+        listeners = stream.listeners if stream and search.beams == 1 else ()
         transcripts = {
             at: Transcript(partial(self._continuation, row["input_ids"]), stops, row["limits"][1])
             for at, row in enumerate(rows)
@@ -81,25 +81,27 @@ class TextGeneration(Writer, SendsAhead):
                 for place, row in enumerate(some)
                 if row["at"] in transcripts
             }
-            scribe = Scribe(followed, self._specials, self.ends, self.ahead, result_of) if followed else None
+            recorder = (
+                TokenRecorder(followed, self._specials, self.ends, stream, result_of) if followed else None
+            )
             return [
                 result_of(row["at"], self._continuation(row["input_ids"], new))
-                for row, new in zip(some, self._write(some, search, scribe), strict=True)
+                for row, new in zip(some, self._write(some, search, recorder), strict=True)
             ]
 
         return in_passes(
             rows, run, key, lambda row: length_of(row) + row["limits"][1], self.pass_tokens / search.beams
         )
 
-    def _write(self, rows: list[Any], search: Search, scribe: Scribe | None) -> list[list[int]]:
+    def _write(self, rows: list[Any], search: Search, recorder: TokenRecorder | None) -> list[list[int]]:
         batch = self.padded(rows, left=True)
         # Padded with its own first token, a row gives the repetition penalty nothing new to punish.
         firsts = torch.tensor([row["input_ids"][:1] for row in rows], device=self.device)
         batch["input_ids"] = torch.where(batch["attention_mask"] == 1, batch["input_ids"], firsts)
         with ExitStack() as hooks:
-            if scribe:
-                hooks.enter_context(self.network.register_forward_hook(scribe.note_scores))
-            return self.generate(batch, batch["input_ids"].shape[1], search, rows[0]["limits"], scribe)
+            if recorder:
+                hooks.enter_context(self.network.register_forward_hook(recorder.note_scores))
+            return self.generate(batch, batch["input_ids"].shape[1], search, rows[0]["limits"], recorder)
 
     def _prompt(self, ids: list[int], given: dict[str, Any], at: int) -> Any:
         if not ids and self.tokenizer.bos_token_id is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...model.token_stream import Ahead
+from ...model.streaming import Stream
 from .sampling import cut_after_stop
 
 
@@ -38,7 +38,7 @@ class Transcript:
         return self.tokens[-1]
 
 
-class Scribe:
+class TokenRecorder:
     """A forward hook, which sees the model's own scores, and a stopping criterion, which sees the choice."""
 
     def __init__(
@@ -46,12 +46,12 @@ class Scribe:
         transcripts: Mapping[int, tuple[int, Transcript]],
         specials: Mapping[int, str],
         ends: Collection[int],
-        ahead: Ahead | None,
+        stream: Stream | None,
         result_of: Callable[[int], Any],
     ) -> None:
         """`transcripts` holds, by place in this pass, a row of the batch and its transcript."""
         self._open, self._specials, self._ends = dict(transcripts), specials, ends
-        self._ahead, self._result_of = ahead, result_of
+        self._stream, self._result_of = stream, result_of
         self._logits: Any = None
 
     def note_scores(self, _network: Any, _inputs: Any, output: Any) -> None:
@@ -59,16 +59,17 @@ class Scribe:
 
     def __call__(self, ids: Any, scores: Any, **_: Any) -> Any:
         logprobs = self._logits.float().log_softmax(-1).gather(1, ids[:, -1:])[:, 0].tolist()
-        chosen, tokens, results = ids[:, -1].tolist(), {}, {}
+        chosen, chunks, ended = ids[:, -1].tolist(), [], []
         for place, (row, transcript) in list(self._open.items()):
             token = chosen[place]
             added = transcript.add(token, logprobs[place], self._specials.get(token), token in self._ends)
             if transcript.finish_reason:
                 del self._open[place]
-            if self._ahead and row in self._ahead.listeners:
-                tokens[row] = added
+            if self._stream and row in self._stream.listeners:
+                request = self._stream.listeners[row]
+                chunks.append((request, [{"token": added}]))
                 if transcript.finish_reason:
-                    results[row] = self._result_of(row)
-        if self._ahead:
-            self._ahead.send(tokens, results)
-        return torch.full((len(ids),), bool(self._ahead and self._ahead.abandoned()), device=ids.device)
+                    ended.append((request, [self._result_of(row)]))
+        if self._stream:
+            self._stream.send(chunks, ended)
+        return torch.full((len(ids),), bool(self._stream and self._stream.abandoned()), device=ids.device)

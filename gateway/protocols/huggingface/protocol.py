@@ -17,8 +17,6 @@ from carpool.handlers.forms import ReplyForm
 
 from ...config.tasks import TASKS, Task
 from ...errors import HttpError
-from ...model.response_metadata import WarnedForm, take_warnings
-from ...model.token_stream import TokensForm
 from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
@@ -32,10 +30,10 @@ from .conversations import messages_of, takes_messages
 from .results import Asked, shape, shape_vectors, token_of
 from .validation import Problems, mismatch, parameter_problems, refuse
 
-_TOKENS = TokensForm("values")
-_WARNED_VALUES = WarnedForm("values")
-_TENSORS = WarnedForm("tensors")
-_AS_IT_IS = WarnedForm("native", media_types.JSON)
+_TOKENS = ReplyForm("values", tokens=True)
+_WARNED_VALUES = ReplyForm("values", metadata=True)
+_TENSORS = ReplyForm("tensors", metadata=True)
+_AS_IT_IS = ReplyForm("native", media_types.JSON, metadata=True)
 _TEXT, _COMPARISON = TASKS["feature-extraction"], TASKS["sentence-similarity"]
 
 # Some clients send these unasked. Switched off, they mean the same as a model that lacks them.
@@ -171,7 +169,7 @@ class InferenceApi(Protocol):
     def render_with(
         self, inference: Inference, result: Any, timing: Timing, headers: dict[str, str] | None
     ) -> Reply:
-        warnings = take_warnings(headers)
+        warnings = inference.warnings
         reply = self.render(inference, result)
         if warnings and reply.content_type == media_types.JSON and reply.body.startswith(b"{"):
             whole = msgspec.json.decode(reply.body)

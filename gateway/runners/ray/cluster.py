@@ -26,7 +26,7 @@ from ...config.options import ModelOptions, ServerOptions
 from ...config.targets import Target
 from ...errors import StartupError
 from ...logs import log
-from ...worker.host import Loaded, Open
+from ...worker.messages import Loaded, OpenTarget
 from ..replica import Replica
 from ..resources import THREAD_VARIABLES, Resources
 from ..socket_replica import SocketReplica
@@ -143,7 +143,7 @@ class RayReplica(SocketReplica):
 
     async def ask(self, message: Any) -> Any:
         """Paths are the front's here, and the node's over there."""
-        if isinstance(message, Open):
+        if isinstance(message, OpenTarget):
             target = shipping.arrived(message.target, self._bundle, self.folder)
             message = structs.replace(message, target=target, search_path=[])
         answer = await super().ask(message)

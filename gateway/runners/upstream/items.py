@@ -16,8 +16,8 @@ from carpool.handlers.inputs import describe_inputs
 from ...logs import Quoted, Throttle
 from ...wire.http import header_lines
 from ...wire.rows import UNREADABLE, Mismatch
-from ...worker.execution import Payload
 from ...worker.failures import MAX_ERROR_CHARS, failure_from
+from ...worker.messages import Batch, Payload
 from .link import UpstreamRequest, UpstreamResponse
 from .slots import BatchCodec
 from .translating import ToOpenInference, Translator
@@ -42,18 +42,19 @@ class ItemCodec(BatchCodec):
         return self._row_match
 
     def is_bulky(self, payloads: list[Payload]) -> bool:
-        first = payloads[0][0][0]
+        first = payloads[0].data[0]
         is_tensor = type(first) is list and bool(first) and (len(first) > 256 or type(first[0]) is list)
-        return is_tensor or sum([payload[1] for payload in payloads]) > _BULKY_ROWS
+        return is_tensor or sum([payload.rows for payload in payloads]) > _BULKY_ROWS
 
     def request(self, payloads: list[Payload]) -> UpstreamRequest:
-        extra = payloads[0][4]
-        parameters = json.loads(extra.parameters) if extra and extra.parameters else {}
-        body, fields = self._translator.write([item for one in payloads for item in one[0]], parameters)
+        options = payloads[0].options
+        parameters = json.loads(options.parameters) if options and options.parameters else {}
+        body, fields = self._translator.write([item for one in payloads for item in one.data], parameters)
         return UpstreamRequest("POST", self._route, self._lines + header_lines(fields), body)
 
     def answers(self, payloads: list[Payload], response: UpstreamResponse) -> list[Any]:
-        joined = Joined((), sum([payload[1] for payload in payloads]), range(len(payloads)), {}, payloads)
+        batch = Batch.of(payloads)
+        joined = Joined((), sum(batch.rows), range(len(payloads)), {}, batch)
         try:
             result = self._translator.read(jsonio.loads(response.body, self._limits))
             results = self._handler.split(joined, result)
@@ -61,7 +62,7 @@ class ItemCodec(BatchCodec):
                 # Only a caller that speaks in tensors wants a sole output under its name.
                 bare = self._handler.split(joined, *result.values())
                 results = [
-                    named if payload[3].layout == "tensors" else plain
+                    named if payload.form.layout == "tensors" else plain
                     for payload, named, plain in zip(payloads, results, bare, strict=True)
                 ]
         except (BadResult, *UNREADABLE) as error:

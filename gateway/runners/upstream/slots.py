@@ -16,8 +16,8 @@ from carpool.handlers.errors import BadInput
 from ...config.options import ModelOptions
 from ...logs import Quoted, Throttle
 from ...wire.rows import Mismatch
-from ...worker.execution import Payload
 from ...worker.failures import failure_from, model_failure
+from ...worker.messages import Payload
 from .link import Lost, Overlong, Unreachable, UpstreamRequest, UpstreamResponse
 from .replica import Sent
 from .upstream import Upstream
@@ -140,13 +140,13 @@ class Slots:
                 outcome = [outcome.failure]
             results += outcome
             if len(results) == len(payloads):
-                return call.finish(results, sum([payload[1] for payload in group]))
+                return call.finish(results, sum([payload.rows for payload in group]))
             call.settle(done, outcome[0])
             if monotonic() > yield_at or not call.wanted():
                 return call.fail(_LATER)
 
     async def _ask(self, key: Hashable, group: list[Payload], row_match: RowMatch) -> list[Any] | Fault:
-        codec, merged, rows = self._codec, len(group) > 1, sum([payload[1] for payload in group])
+        codec, merged, rows = self._codec, len(group) > 1, sum([payload.rows for payload in group])
         request = await _computed(codec.is_bulky(group), codec.request, group)
         response = await self._send(key, request, codec.already_sent(group[0]))
         if isinstance(response, Fault):

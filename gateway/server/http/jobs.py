@@ -11,8 +11,8 @@ from carpool.batching.ticket import Failure, Timing
 from ...serving.job import Job
 from ...serving.streams import SLOW_READER
 from ...wire.http import Reply, header_lines
-from ...worker.execution import WithHeaders
 from ...worker.failures import failure_from
+from ...worker.messages import WithMetadata
 
 MAX_UNREAD_STREAM_BYTES = 16 << 20
 STREAM_HEADERS = b"content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
@@ -99,7 +99,7 @@ class EventJob(Job, eq=False):
 
     def emit(self, chunk: Any, start: int = 0) -> None:
         result, headers = chunk.result, None
-        if type(result) is WithHeaders:
+        if type(result) is WithMetadata:
             result, headers = result.result, result.headers
         try:
             unread = self._send(result, chunk.rows, headers)

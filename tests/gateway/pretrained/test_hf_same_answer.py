@@ -8,7 +8,7 @@ import pytest
 
 from carpool import Audio
 from carpool.errors import StartupError
-from carpool.model.token_stream import Ahead
+from carpool.worker.channel import CallStream
 from tests.gateway.pretrained.hub import assert_close, libraries, passes_of, served
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
@@ -157,10 +157,10 @@ class Listener:
     def __init__(self):
         self.reports = []
 
-    def report(self, progress):
-        self.reports.append(progress)
+    def send(self, update):
+        self.reports.append(update)
 
-    def abandoned(self):
+    def abandoned(self, call_id):
         return False
 
 
@@ -172,14 +172,14 @@ def test_tokens_add_up_to_the_text_and_each_stream_ends_with_its_own_row(tiny, s
     for result, expected in zip(results, plain, strict=True):
         texts = [token["text"] for token in result["details"]["tokens"] if not token["special"]]
         assert "".join(texts) == result["generated_text"] == expected["generated_text"]
-    model.ahead = Ahead(link, {1: 5, 3: 6}, len(TEXTS))
+    model.token_stream = CallStream(link, 1, len(TEXTS), {1: 5, 3: 6})
     assert model(TEXTS, max_new_tokens=12, details=True, **settings) == results
-    for row, payload in model.ahead.listeners.items():
+    for row, payload in model.token_stream.listeners.items():
         tokens = results[row]["details"]["tokens"]
         sent = [dict(report.chunks)[payload] for report in link.reports[: len(tokens)]]
         assert sent == [[{"token": token}] for token in tokens]
         assert dict(link.reports[len(tokens) - 1].ended)[payload] == [results[row]]
-    model.ahead.abandoned = lambda: True
+    model.token_stream.abandoned = lambda: True
     with passes_of(model.network) as passes:
         model(TEXTS, min_new_tokens=12, max_new_tokens=12)
     assert len(passes) <= 2

@@ -9,7 +9,7 @@ from msgspec import Meta
 from PIL import Image
 
 import carpool
-from carpool.model.response_metadata import KnowsDevice
+from carpool.model.ready_made import ReadyMadeModel
 
 Images = list[Image.Image]
 Clips = list[carpool.Audio]
@@ -214,7 +214,7 @@ def models():
         return ["heard"] * len(files)
 
     @serves("feature-extraction", "placed")
-    class Placed(KnowsDevice):
+    class Placed(ReadyMadeModel):
         compute_type = "gpu"
 
         def __call__(self, texts: list[str], *, normalize: bool = False):

@@ -1,0 +1,57 @@
+"""The worker's end of the wire, and a running call's use of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from .messages import Abandon, Batch, LoadModel, OpenTarget, StreamUpdate, ToFront, ToWorker
+
+
+class FrontChannel(ABC):
+    """Each runner supplies only the way that messages travel."""
+
+    def __init__(self) -> None:
+        self._held: deque[ToWorker] = deque()  # Read during a call, and not yet acted on.
+
+    @abstractmethod
+    def send(self, message: ToFront) -> None: ...
+
+    @abstractmethod
+    def read(self) -> ToWorker:
+        """Waits for a message. Raises EOFError or ConnectionError once the front has gone."""
+
+    @abstractmethod
+    def is_readable(self) -> bool:
+        """Whether a message, or the end, has begun to arrive."""
+
+    def next_task(self) -> OpenTarget | LoadModel | Batch:
+        while True:
+            message = self._held.popleft() if self._held else self.read()
+            if not isinstance(message, Abandon):  # Between calls, its own is over.
+                return message
+
+    def abandoned(self, call_id: int) -> bool:
+        try:
+            while self.is_readable():
+                self._held.append(self.read())
+        except (EOFError, ConnectionError):
+            return True
+        return Abandon(call_id) in self._held
+
+
+class CallStream:
+    """The one way out of a call for chunks: a generator's yields, or a ready-made model's tokens."""
+
+    def __init__(self, channel: FrontChannel, call_id: int, rows: int, listeners: Mapping[int, int]) -> None:
+        self._channel, self._call_id, self._rows = channel, call_id, rows
+        self.listeners = listeners
+
+    def send(self, chunks: list[tuple[int, Any]], ended: list[tuple[int, Any]]) -> None:
+        if chunks or ended:
+            self._channel.send(StreamUpdate(self._call_id, chunks, ended, self._rows))
+
+    def abandoned(self) -> bool:
+        return self._channel.abandoned(self._call_id)

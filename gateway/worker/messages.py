@@ -1,0 +1,132 @@
+"""All that passes between the front and a worker, whichever runner carries it.
+
+    front to worker     worker to front
+    OpenTarget          Opened or Broken
+    LoadModel           Loaded or Broken
+    Batch               any number of StreamUpdate, then one Answers
+    Abandon             nothing
+
+A message about a call bears the call's id, and is ignored once that call is over. A request's id is its
+position in the call's `Batch`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from msgspec import Struct
+
+from carpool.batching.worker import Fault
+from carpool.handlers.batch import RequestColumns
+from carpool.handlers.forms import ReplyForm
+
+from ..config.targets import Target
+from ..model.context import Context
+from ..model.signature import Signature
+
+
+class OpenTarget(Struct):
+    """Import a target."""
+
+    target: Target
+    code: bytes | None  # A file's text as first read, so that every worker runs the same version.
+    init: dict[str, Any]
+    search_path: list[str]
+    watch: bool = False
+
+
+class Opened(Struct):
+    declared: dict[str, dict[str, Any]]  # Each model's options, by attribute.
+
+
+class LoadModel(Struct):
+    """Make one of those models ready to call."""
+
+    attribute: str
+    init: dict[str, Any]
+
+
+class Loaded(Struct):
+    signature: Signature
+    files: list[str]  # The user's files that were read on the way, if `OpenTarget.watch` asked.
+
+
+class Broken(Struct):
+    reason: str
+
+
+class CallOptions(Struct, gc=False):
+    """What few requests have."""
+
+    parameters: str  # Equal throughout a batch, since they are part of its key.
+    context: Context | None
+    streams: bool = False
+
+
+class Payload(Struct, gc=False):
+    """A request as it waits in the front. It travels as one entry in each column of a `Batch`."""
+
+    data: Any
+    rows: int
+    single: bool  # It is one item, not a list of one.
+    form: ReplyForm
+    options: CallOptions | None = None
+
+
+class Batch(RequestColumns):
+    """One call of the model. In columns, since pickling an object for each request costs far more."""
+
+    options: list[CallOptions | None]
+    call_id: int
+
+    @classmethod
+    def of(cls, payloads: Sequence[Payload], call_id: int = 0) -> Self:
+        return cls(
+            [payload.data for payload in payloads],
+            [payload.rows for payload in payloads],
+            [payload.single for payload in payloads],
+            [payload.form for payload in payloads],
+            [payload.options for payload in payloads],
+            call_id,
+        )
+
+
+class Abandon(Struct):
+    """Nobody waits for this call's streams any more. It still ends with its `Answers`."""
+
+    call_id: int
+
+
+class StreamUpdate(Struct):
+    """What one step of a streaming model brought, by request id."""
+
+    call_id: int
+    chunks: list[tuple[int, Any]]
+    ended: list[tuple[int, Any]]  # With a failure, a whole result, or None at a stream's end.
+    rows: int  # In the call.
+
+
+class Answers(Struct):
+    call_id: int
+    results: list[Any] | Fault  # For each request: its result, a `WithMetadata` or a `Failure`.
+    rows: int  # That reached the model.
+    started: float  # By the worker's monotonic clock, which on another machine is not the front's.
+    ended: float
+
+
+class WithMetadata(Struct):
+    result: Any
+    headers: dict[str, str]
+    warnings: list[str]
+
+
+class Chunk(Struct):
+    """One request's part of a `StreamUpdate`, as its caller gets it."""
+
+    result: Any  # Perhaps a `WithMetadata`.
+    rows: int  # In the call.
+
+
+ToWorker = OpenTarget | LoadModel | Batch | Abandon
+ToFront = Opened | Loaded | Broken | StreamUpdate | Answers
