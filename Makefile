@@ -12,7 +12,7 @@ test: .venv/dev
 
 # These skip, each with its reason, unless what they need is there. .ci/run installs all of it.
 test-heavy: .venv/dev
-	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 -m heavy
+	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 --cold -m heavy
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -19,7 +19,9 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[1]
-CARPOOL = [sys.executable, "-m", "carpool"]
+PYTHON = os.environ.get("TEST_PYTHON", sys.executable)  # It starts warm: see warm/launch.py.
+CARPOOL = [PYTHON, "-m", "carpool"]
+COLD_CARPOOL = [sys.executable, "-m", "carpool"]
 PATIENCE = 60
 _NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the usual authorities is slow.
 
@@ -149,6 +151,7 @@ class Server:
         return [future.result() for future in futures]
 
     def children(self):
+        assert self.process.args[0] == sys.executable, "only a server that starts cold has its own children"
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def __enter__(self):
@@ -169,7 +172,7 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *arguments, source=None, env=None, lane="express", **options):
+def serving(folder, *arguments, source=None, env=None, lane="express", cold=False, **options):
     """`carpool serve` with these arguments; `source` is saved as model.py and served too.
 
     Keyword options are given as variables. The "asgi" lane is `carpool.create_app` under plain uvicorn.
@@ -177,10 +180,11 @@ def serving(folder, *arguments, source=None, env=None, lane="express", **options
     if source is not None:
         arguments = (write(folder, "model.py", source).name, *arguments)
     env = {**{f"CARPOOL_{name.upper()}": str(value) for name, value in options.items()}, **(env or {})}
+    python = sys.executable if cold else PYTHON
     if lane == "express":
-        command = [*CARPOOL, "serve", *arguments, "--port", "0"]
+        command = [python, "-m", "carpool", "serve", *arguments, "--port", "0"]
     else:
         write(folder, "app.py", f"import carpool\napp = carpool.create_app(*{list(map(str, arguments))!r})")
-        command = [sys.executable, "-m", "uvicorn", "app:app", "--port=0", "--no-access-log", "--http=h11"]
+        command = [python, "-m", "uvicorn", "app:app", "--port=0", "--no-access-log", "--http=h11"]
     with Server(command, folder, env) as server:
         yield server.wait_ready()

@@ -3,12 +3,11 @@
 import re
 import shlex
 import subprocess
-import sys
 
 import pytest
 
 from carpool.config.settings import all_option_types
-from tests.serving import CARPOOL, PATIENCE, ROOT, Server, write
+from tests.serving import CARPOOL, PATIENCE, PYTHON, ROOT, Server, write
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/README.md")])
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
@@ -67,7 +66,7 @@ def test_console_sessions_print_what_they_show(page, tmp_path):
 
 
 def replay(steps, folder, port):
-    python = shlex.quote(sys.executable)
+    python = shlex.quote(PYTHON)
     preamble = (
         f'carpool() {{ {python} -m carpool "$@"; }}; python() {{ {python} "$@"; }}; export no_proxy="*"\n'
     )

@@ -65,6 +65,7 @@ def test_on_a_cluster_in_a_namespace():
     if subprocess.run(["env", *inside, "true"], capture_output=True).returncode:
         pytest.skip("cannot make a network namespace")
     checks = [sys.executable, "-m", "pytest", __file__, "-o", "python_functions=check_*", "--tb=short"]
+    checks.append("--cold")  # They look at the process tree.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     assert subprocess.run([*inside, *checks], cwd=ROOT, env=environment | ENVIRONMENT).returncode == 0
 

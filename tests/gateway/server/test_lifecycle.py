@@ -18,7 +18,7 @@ from carpool.batching.ticket import Cause
 from carpool.config.options import ModelOptions
 from carpool.errors import StartupError
 from carpool.serving.decoding import DecodeQueue
-from tests.serving import CARPOOL, PATIENCE, Server, free_port, serving, wait_until, write
+from tests.serving import CARPOOL, COLD_CARPOOL, PATIENCE, Server, free_port, serving, wait_until, write
 from tests.wire import Wire, head
 
 MODEL = """
@@ -81,7 +81,7 @@ def test_a_slow_load_is_alive_but_not_ready_and_can_be_interrupted(tmp_path):
     write(tmp_path, "model.py", MODEL)
     write(tmp_path, "slow", "")
     port = free_port()
-    with Server([*CARPOOL, "serve", "model.py", "--port", port], tmp_path) as server:
+    with Server([*COLD_CARPOOL, "serve", "model.py", "--port", port], tmp_path) as server:
         server.gate.wait_held()
         url = f"http://127.0.0.1:{port}"
         assert server.get(f"{url}/healthz").status_code == 200
@@ -95,7 +95,7 @@ def test_a_slow_load_is_alive_but_not_ready_and_can_be_interrupted(tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_shutdown_finishes_accepted_work(tmp_path, stop):
-    with serving(tmp_path, source=MODEL) as server, Wire(server.port) as slow:
+    with serving(tmp_path, source=MODEL, cold=True) as server, Wire(server.port) as slow:
         start_upload(slow)
         many = {"bentoml-is-batch-request": "true"}
         running = server.later(server.post, "/echo", json=["hold"], headers=many)
@@ -158,7 +158,7 @@ def test_workers_pull_from_one_queue_and_serve_on_during_the_drain_delay(tmp_pat
 
 
 def test_a_worker_that_cannot_come_back_is_reported_and_nothing_outlives_a_killed_front(tmp_path):
-    with serving(tmp_path, source=MODEL) as server:
+    with serving(tmp_path, source=MODEL, cold=True) as server:
         broken = write(tmp_path, "broken", "")
         os.kill(server.post("/echo", json="a").json()[3], signal.SIGKILL)
         wait_until(lambda: server.get("/readyz").status_code == 503)
@@ -178,7 +178,7 @@ def test_a_worker_that_cannot_come_back_is_reported_and_nothing_outlives_a_kille
 
 
 def test_reload_under_load_loses_nothing_and_survives_a_broken_version(tmp_path):
-    with serving(tmp_path, source=MODEL) as server, Wire(server.port) as upload:
+    with serving(tmp_path, source=MODEL, cold=True) as server, Wire(server.port) as upload:
         start_upload(upload)
         enough, replies = threading.Event(), []
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from tests.serving import CARPOOL, ROOT, Server, free_port, wait_until, write
+from tests.serving import COLD_CARPOOL, ROOT, Server, free_port, wait_until, write
 
 NGINX = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(NGINX is None, reason="needs nginx")]
@@ -45,7 +45,7 @@ def test_two_servers_restarted_in_turn_lose_no_request(tmp_path):
     url, done, served_by, wrong = f"http://127.0.0.1:{ports[0]}", threading.Event(), Counter(), []
 
     def start(port):
-        command = [*CARPOOL, "serve", "model.py", f"--port={port}", "--drain-delay-ms=300"]
+        command = [*COLD_CARPOOL, "serve", "model.py", f"--port={port}", "--drain-delay-ms=300"]
         return stack.enter_context(Server(command, tmp_path)).wait_ready()
 
     def is_up():

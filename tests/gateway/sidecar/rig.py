@@ -4,7 +4,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.serving import CARPOOL, Server
+from tests.serving import CARPOOL, COLD_CARPOOL, PYTHON, Server
 
 UVICORN = [sys.executable, "-m", "uvicorn", "--no-access-log", "--app-dir", Path(__file__).parent]
 PLAIN = [*UVICORN, "plain_upstream:app"]
@@ -12,17 +12,19 @@ PLAIN_ENV = {"PYTHONPATH": "."}
 ONE_CALL_AT_ONCE = ["--workers", "1", "--max-wait-ms", "0"]
 
 
-def plain_upstream(folder, *arguments):
-    return Server([*PLAIN, *(arguments or ["--port", "0"])], folder, PLAIN_ENV)
+def plain_upstream(folder, *arguments, cold=False):
+    command = PLAIN if cold else [PYTHON, *PLAIN[1:]]
+    return Server([*command, *(arguments or ["--port", "0"])], folder, PLAIN_ENV)
 
 
-def start_sidecar(folder, *arguments, env=None):
-    return Server([*CARPOOL, "sidecar", "--port", "0", *arguments], folder, {**PLAIN_ENV, **(env or {})})
+def start_sidecar(folder, *arguments, env=None, cold=False):
+    carpool = COLD_CARPOOL if cold else CARPOOL
+    return Server([*carpool, "sidecar", "--port", "0", *arguments], folder, {**PLAIN_ENV, **(env or {})})
 
 
 @contextmanager
-def sidecar(folder, *arguments, env=None):
-    with start_sidecar(folder, *arguments, env=env) as server:
+def sidecar(folder, *arguments, env=None, cold=False):
+    with start_sidecar(folder, *arguments, env=env, cold=cold) as server:
         # Not `wait_ready`, which would take a supervised uvicorn's line for the sidecar's.
         ready = server.wait_logged(r"Carpool is ready at (\S+:(\d+)) \(metrics")
         server.url = server.http.base_url = ready[1]

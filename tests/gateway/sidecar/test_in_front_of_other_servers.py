@@ -21,7 +21,8 @@ def front(request, tmp_path_factory):
         pytest.skip(f"needs {name}: run python tests/gateway/sidecar/environments.py")
     folder = tmp_path_factory.mktemp(name)
     url, command, variables = forest_servers.prepare(name, folder)
-    with sidecar(folder, "--upstream", url, "--timeout-ms", "60000", "--", *command, env=variables) as server:
+    arguments = ["--upstream", url, "--timeout-ms", "60000", "--", *command]
+    with sidecar(folder, *arguments, env=variables, cold=True) as server:
         server.name, server.direct = name, url
         yield server
 

@@ -25,7 +25,7 @@ def is_gone(process):
 def test_a_supervised_upstream_is_restarted_under_load_and_stopped_after_draining(tmp_path):
     port, numbers, over = free_port(), itertools.count(), threading.Event()
     command = ["--workers", "1", "--", *PLAIN, "--port", port]
-    with sidecar(tmp_path, "--upstream", f"http://127.0.0.1:{port}", *command) as front:
+    with sidecar(tmp_path, "--upstream", f"http://127.0.0.1:{port}", *command, cold=True) as front:
         pids = []
 
         def load():
@@ -74,7 +74,7 @@ def test_a_request_that_kills_the_upstream_fails_alone(tmp_path):
 
 def test_neither_the_command_nor_its_children_outlive_a_killed_sidecar(tmp_path):
     command = ["--", "sh", "-c", "trap '' TERM; sleep 100 & echo started; wait"]
-    with start_sidecar(tmp_path, "--upstream", f"unix:{tmp_path}/none", *command) as front:
+    with start_sidecar(tmp_path, "--upstream", f"unix:{tmp_path}/none", *command, cold=True) as front:
         front.wait_logged("started")
         family = front.children()
         front.process.kill()
@@ -98,7 +98,7 @@ def test_replicas_on_a_unix_socket_and_tls_share_the_load_and_cover_for_each_oth
     with (
         tempfile.TemporaryDirectory() as short,
         plain_upstream(tmp_path, "--uds", f"{short}/s") as first,
-        plain_upstream(tmp_path, *tls) as second,
+        plain_upstream(tmp_path, *tls, cold=True) as second,
         sidecar(
             tmp_path,
             *["--upstream", f"unix:{short}/s", "--upstream", f"https://127.0.0.1:{port}"],

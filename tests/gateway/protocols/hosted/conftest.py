@@ -1,14 +1,13 @@
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.serving import Server
+from tests.serving import PYTHON, Server
 
 
 @pytest.fixture(scope="session")
 def hosted(tmp_path_factory):
-    command = [sys.executable, Path(__file__).with_name("models.py")]
+    command = [PYTHON, Path(__file__).with_name("models.py")]
     with Server(command, tmp_path_factory.mktemp("hosted")) as server:
         yield server.wait_ready()
 

@@ -1,10 +1,9 @@
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.gateway.protocols.v2.wire import with_grpc
-from tests.serving import Server, write
+from tests.serving import PYTHON, Server, write
 
 # Models on threads: a process for each of a dozen would take longer to start than all these tests.
 LAUNCHER = """
@@ -39,6 +38,6 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("v2")
     write(folder, "model.py", Path(__file__).with_name("models.py").read_text())
     write(folder, "spare.py", SPARE)
-    with Server([sys.executable, write(folder, "launch.py", LAUNCHER)], folder) as started:
+    with Server([PYTHON, write(folder, "launch.py", LAUNCHER)], folder) as started:
         yield with_grpc(started.wait_ready())
         assert "the server could not handle" not in started.log

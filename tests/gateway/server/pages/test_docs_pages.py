@@ -1,11 +1,10 @@
 import json
 import re
-import sys
 from urllib.parse import urljoin
 
 import pytest
 
-from tests.serving import Server, write
+from tests.serving import PYTHON, Server, write
 
 MODELS = '''
     from dataclasses import dataclass
@@ -66,7 +65,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     write(folder, "model.py", MODELS)
     write(folder, "app.py", APP)
-    with Server([sys.executable, "-m", "uvicorn", "app:app", "--port", "0"], folder) as server:
+    with Server([PYTHON, "-m", "uvicorn", "app:app", "--port", "0"], folder) as server:
         server.wait_ready().post("/ml/spell", json="a", headers=KEY).raise_for_status()
         yield server
 

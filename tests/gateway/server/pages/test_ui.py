@@ -1,5 +1,4 @@
 import re
-import sys
 import time
 from functools import partial
 
@@ -12,7 +11,7 @@ from carpool.server.asgi.app import SelfStartingApp
 from carpool.server.pages import ui_state
 from tests.gateway.browser import chromium
 from tests.gateway.sidecar.rig import plain_upstream, sidecar
-from tests.serving import ROOT, Server, serving, wait_until, write
+from tests.serving import PYTHON, ROOT, Server, serving, wait_until, write
 
 MARKUP = "<img src=x onerror=document.title=1>"
 MODELS = """
@@ -179,7 +178,7 @@ def test_under_a_prefix_with_a_key_and_with_files(page, tmp_path):
         write(tmp_path, name, source)
     Image.new("RGB", (7, 5)).save(tmp_path / "small.png")
     table = write(tmp_path, "rows.csv", "a,b\n1,2\n3,4\n")
-    with Server([sys.executable, "-m", "uvicorn", "app:app", "--port=0"], tmp_path) as server:
+    with Server([PYTHON, "-m", "uvicorn", "app:app", "--port=0"], tmp_path) as server:
         page.open(f"{server.wait_ready().url}/ml/ui", "sesame")
         page.choose("echo")
         page.send(401, "an API key is needed")

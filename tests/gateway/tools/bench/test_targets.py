@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.gateway.tools.bench.fakes import briefly, run_bench
-from tests.serving import CARPOOL, PATIENCE, free_port, serving, write
+from tests.serving import COLD_CARPOOL, PATIENCE, free_port, serving, write
 
 MODELS = """
 from typing import Annotated
@@ -71,6 +71,7 @@ def test_a_choice_of_models_is_listed(server):
     assert "brightness" in briefly(f"{server.url}/missing").output
 
 
+@pytest.mark.usefixtures("warm_children")
 def test_the_demo_runs_batched_beside_unbatched(tmp_path):
     result = run_bench("--demo", "-c", "16", "--duration", "0.2", folder=tmp_path)
     batched, unbatched = (series["runs"][0] for series in result.saved["series"])
@@ -80,6 +81,7 @@ def test_the_demo_runs_batched_beside_unbatched(tmp_path):
     assert batched["model_ms"]["mean"] >= 5
 
 
+@pytest.mark.usefixtures("warm_children")
 def test_a_model_that_mixes_its_rows_is_found_out(tmp_path):
     source = """
     import time, carpool, numpy as np
@@ -96,6 +98,7 @@ def test_a_model_that_mixes_its_rows_is_found_out(tmp_path):
     assert result.saved["verdict"][0] == "Batching changes this model's answers."
 
 
+@pytest.mark.usefixtures("warm_children")
 def test_a_target_that_cannot_start_says_why(tmp_path):
     result = run_bench(tmp_path / "absent.py")
     assert result.exit_code == 2
@@ -105,7 +108,7 @@ def test_a_target_that_cannot_start_says_why(tmp_path):
 def test_an_interruption_keeps_finished_runs_and_stops_the_server(tmp_path):
     loads = ",".join(["1"] * 500)
     command = [
-        *CARPOOL,
+        *COLD_CARPOOL,
         "bench",
         "--demo",
         "-c",
