@@ -16,6 +16,7 @@ import aiohttp
 from carpool.handlers import jsonio, media_types
 from carpool.handlers.compression import compress
 
+from ..wire.native import BATCH_HEADER
 from . import bodies
 from .errors import ClientError
 from .transport import Transport, read_events
@@ -239,7 +240,7 @@ def _headers(options: Options, timeout: float | None) -> dict[str, str]:
     if options.get("priority") is not None:
         headers["x-priority"] = str(options["priority"])
     if options.get("batch") is not None:
-        headers[bodies.BATCH_HEADER] = json.dumps(bool(options["batch"]))
+        headers[BATCH_HEADER] = json.dumps(bool(options["batch"]))
     return headers | {name.lower(): value for name, value in (options.get("headers") or {}).items()}
 
 

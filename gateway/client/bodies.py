@@ -19,6 +19,7 @@ from carpool.handlers.contract import InputLimits
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.to_builtins import is_media, is_pandas, to_array
 
+from ..wire.native import BATCH_HEADER
 from .file_types import type_of_file
 
 Output = Literal["json", "array", "frame"]
@@ -29,7 +30,6 @@ ACCEPT: dict[Output, str] = {
     "array": f"{media_types.NPZ}, {media_types.JSON};q=0.5",
     "frame": f"{media_types.MSGPACK}, {media_types.JSON};q=0.5",  # JSON has no infinities.
 }
-BATCH_HEADER = "bentoml-is-batch-request"
 
 _FIELD_ESCAPES = str.maketrans({'"': "%22", "\r": "%0D", "\n": "%0A"})
 _REPLY_LIMITS = InputLimits(max_json_depth=400, max_tensor_elements=1 << 62, max_inflated_bytes=1 << 62)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
 
 from ..runners.upstream.link import Fields, UpstreamResponse
-from ..wire import rows
+from ..wire import mlflow, openai, rows, tfserving
 from ..wire.rows import Mismatch, Tree, is_list, is_object, open_list, open_object, outline, value_of
 from .sharing import Extras, result_rows, share_out
 
@@ -74,14 +74,16 @@ def _within(fields: dict[str, Raw], name: str, inner: Reading) -> Reading:
     return inner
 
 
-def _sole(fields: Mapping[str, Raw], choices: Sequence[str], parameters: Sequence[str]) -> str:
+def _sole(fields: Mapping[str, Raw], choices: Collection[str], parameters: Sequence[str]) -> str:
     (name,) = [name for name in fields if name not in parameters]
     if name not in choices:
         raise Unmergeable
     return name
 
 
-def _reply(response: UpstreamResponse, names: Sequence[str], count: int, extras: Extras, alone: bool) -> Tree:
+def _reply(
+    response: UpstreamResponse, names: Collection[str], count: int, extras: Extras, alone: bool
+) -> Tree:
     fields = open_object(rows.read(response.body))
     if not any(name in fields for name in names):
         raise Mismatch(f"the reply has no field {' or '.join(map(repr, names))}")
@@ -96,13 +98,13 @@ class Predict(Dialect):
 
     def read(self, body: bytes, headers: Mapping[str, str]) -> Reading:
         fields = open_object(rows.read(body))
-        name = _sole(fields, ("instances", "inputs"), ("signature_name", "parameters"))
+        name = _sole(fields, tfserving.RESULT_KEYS, tfserving.OPTION_KEYS)
         if name == "instances" and not is_list(fields[name]):
             raise Unmergeable
         return _within(fields, name, _rows_of(fields[name]))
 
     def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
-        return _reply(response, ("predictions", "outputs"), count, extras, alone)
+        return _reply(response, tfserving.RESULT_KEYS.values(), count, extras, alone)
 
 
 class Invocations(Dialect):
@@ -110,7 +112,7 @@ class Invocations(Dialect):
 
     def read(self, body: bytes, headers: Mapping[str, str]) -> Reading:
         fields = open_object(rows.read(body))
-        name = _sole(fields, ("dataframe_split", "dataframe_records", "instances", "inputs"), ("params",))
+        name = _sole(fields, mlflow.INPUT_KEYS, [mlflow.PARAMETERS_KEY])
         if name != "dataframe_split":
             return _within(fields, name, _rows_of(fields[name]))
         frame = open_object(fields[name])
@@ -124,7 +126,7 @@ class Invocations(Dialect):
         return _within(fields, name, table)
 
     def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
-        return _reply(response, ("predictions",), count, extras, alone)
+        return _reply(response, [mlflow.RESULT_KEY], count, extras, alone)
 
 
 class Embeddings(Dialect):
@@ -132,7 +134,7 @@ class Embeddings(Dialect):
 
     def read(self, body: bytes, headers: Mapping[str, str]) -> Reading:
         fields = open_object(rows.read(body))
-        raw = fields[_sole(fields, ("input",), ("model", "encoding_format", "dimensions", "user"))]
+        raw = fields[_sole(fields, [openai.INPUT_KEY], openai.OPTION_KEYS)]
         given = value_of(raw)
         single = type(given) is str or (type(given) is list and type(given[0]) is int)
         values, entries = ([given], [raw]) if single else (given, open_list(raw))
@@ -143,23 +145,23 @@ class Embeddings(Dialect):
         inner = Reading(
             entries, len(entries), kind, max(map(len, values)), model if type(model) is str else ""
         )
-        return _within(fields, "input", inner)
+        return _within(fields, openai.INPUT_KEY, inner)
 
     def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
-        tree = _reply(response, ("data",), count, extras, alone)
-        entries = [open_object(entry) for entry in tree["data"]]
+        tree = _reply(response, [openai.RESULT_KEY], count, extras, alone)
+        entries = [open_object(entry) for entry in tree[openai.RESULT_KEY]]
         by_index = {value_of(entry["index"]): entry for entry in entries}
         if by_index.keys() != set(range(count)):
             raise Mismatch(f"the reply's indexes are not those of its {count} inputs")
-        tree["data"] = [by_index[index] for index in range(count)]
+        tree[openai.RESULT_KEY] = [by_index[index] for index in range(count)]
         return tree
 
     def weigh(self, tree: Tree, count: int) -> int:
-        return sum(len(value_of(entry)) for entry in tree["input"])
+        return sum(len(value_of(entry)) for entry in tree[openai.INPUT_KEY])
 
     def write_reply(self, tree: Tree, request_id: Raw | None) -> tuple[bytes, Fields]:
-        data = [{**entry, "index": index} for index, entry in enumerate(tree["data"])]
-        return rows.write({**tree, "data": data}), []
+        data = [{**entry, "index": index} for index, entry in enumerate(tree[openai.RESULT_KEY])]
+        return rows.write({**tree, openai.RESULT_KEY: data}), []
 
 
 class ListRoute(Dialect):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import uuid
 from collections.abc import Mapping
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -17,20 +17,18 @@ from msgspec import Raw, Struct
 from ..runners.upstream.link import Fields, UpstreamResponse
 from ..wire import rows
 from ..wire.rows import Mismatch, Tree, open_list, open_object, value_of
-from ..wire.v2.tensors import JSON_LENGTH
+from ..wire.v2.rest import join_body, json_length, split_body
+from ..wire.v2.tensors import JSON_LENGTH, binary_rows
 from .dialects import Dialect, Reading, Unmergeable
 from .sharing import Extras
 
-_WIDTHS = {"BOOL": 1, "BF16": 2} | {
-    f"{kind}{bits}": bits // 8 for kind in ("INT", "UINT", "FP") for bits in (8, 16, 32, 64)
-}
 _REQUEST_FIELDS = {"id", "parameters", "inputs", "outputs"}
 _TENSOR_FIELDS = {"name", "shape", "datatype", "parameters", "data"}
 _UNMERGEABLE = (b'"sequence_', b'"shared_memory_', b"\\u")  # An escape could spell either.
 _read_shape = msgspec.json.Decoder(list[int]).decode
 
 
-class _About(Struct, frozen=True):
+class _Description(Struct, frozen=True):
     fields: tuple[tuple[str, bytes], ...]  # All but the shape and the data.
     row_shape: tuple[int, ...]
     nesting: tuple[int, ...] | None  # Of a row's JSON: () for flat. None for binary.
@@ -41,25 +39,24 @@ class OpenInference(Dialect):
     def read(self, body: bytes, headers: Mapping[str, str]) -> Reading:
         fields, binary = _open(body, headers.get(JSON_LENGTH))
         request_id = fields.pop("id", None)
+        given_id = None if request_id is None else value_of(request_id)
         tensors = _tensors(fields.pop("inputs"), binary)
-        abouts = tuple([tensor["about"] for tensor in tensors.values()])
+        descriptions = tuple([tensor["description"] for tensor in tensors.values()])
         (count,) = {len(tensor["rows"]) for tensor in tensors.values()}
         others = tuple(sorted([(name, bytes(raw)) for name, raw in fields.items()]))
-        settings = b"".join([raw for _, raw in chain(others, *(a.fields + a.parameters for a in abouts))])
+        described = [one.fields + one.parameters for one in descriptions]
+        settings = b"".join([raw for _, raw in chain(others, *described)])
         if (
             not fields.keys() <= _REQUEST_FIELDS
-            or any(name not in _TENSOR_FIELDS for about in abouts for name, _ in about.fields)
-            or any(sign in settings for sign in _UNMERGEABLE)
-            or (
-                request_id is not None
-                and type(given := value_of(request_id)) is not str
-                and given is not None
+            or any(
+                name not in _TENSOR_FIELDS for description in descriptions for name, _ in description.fields
             )
+            or any(sign in settings for sign in _UNMERGEABLE)
+            or not isinstance(given_id, str | None)
         ):
             raise Unmergeable
-        named = request_id is not None and value_of(request_id)
         return Reading(
-            {**fields, "inputs": tensors}, count, (others, abouts), id=request_id if named else None
+            {**fields, "inputs": tensors}, count, (others, descriptions), id=request_id if given_id else None
         )
 
     def results(self, response: UpstreamResponse, count: int, extras: Extras, alone: bool) -> Tree:
@@ -84,10 +81,8 @@ class OpenInference(Dialect):
 
 
 def _open(body: bytes, header_length: str | None) -> tuple[dict[str, Raw], memoryview]:
-    size = len(body) if header_length is None else int(header_length)
-    if not 0 < size <= len(body):
-        raise Unmergeable("the length of its JSON is wrong")
-    return open_object(rows.read(body[:size])), memoryview(body)[size:]
+    text, binary = split_body(body, json_length(header_length))
+    return open_object(rows.read(text)), binary
 
 
 def _tensors(raw: Raw, binary: memoryview) -> dict[int, Tree]:
@@ -106,12 +101,10 @@ def _tensors(raw: Raw, binary: memoryview) -> dict[int, Tree]:
             size = value_of(parameters.pop("binary_data_size"))
             if type(size) is not int or not 0 < size <= len(binary):
                 raise Unmergeable("a tensor's bytes are missing")
-            data, binary = (
-                _binary_rows(binary[:size], value_of(fields["datatype"]), count, width),
-                binary[size:],
-            )
-        about = _About(_frozen(fields), tuple(row_shape), nesting, _frozen(parameters))
-        tensors[position] = {"about": about, "rows": data}
+            data = binary_rows(binary[:size], value_of(fields["datatype"]), count, width)
+            binary = binary[size:]
+        description = _Description(_frozen(fields), tuple(row_shape), nesting, _frozen(parameters))
+        tensors[position] = {"description": description, "rows": data}
     if binary:
         raise Unmergeable("there are bytes that belong to no tensor")
     return tensors
@@ -138,34 +131,17 @@ def _json_rows(raw: Raw, count: int, width: int) -> tuple[list[Any], tuple[int, 
     return [b",".join(entries[start : start + width]) for start in range(0, len(entries), width)], ()
 
 
-def _binary_rows(data: memoryview, datatype: str, count: int, width: int) -> list[Any]:
-    if datatype != "BYTES":
-        step = width * _WIDTHS[datatype]
-        if step * count != len(data):
-            raise Unmergeable("a tensor's bytes do not fill its shape")
-        return [data[start : start + step] for start in range(0, len(data), step)]
-    marks = [0]
-    while marks[-1] + 4 <= len(data):
-        marks.append(marks[-1] + 4 + int.from_bytes(data[marks[-1] : marks[-1] + 4], "little"))
-    if marks[-1] != len(data) or len(marks) - 1 != count * width:
-        raise Unmergeable("a tensor's bytes do not fill its shape")
-    return [data[start:stop] for start, stop in pairwise(marks[::width])]
-
-
 def _write(tree: Tree, name: str) -> tuple[bytes, Fields]:
     entries, binary = [], []
     for tensor in tree[name].values():
-        about, data = tensor["about"], tensor["rows"]
-        entry: dict[str, Any] = {field: Raw(raw) for field, raw in about.fields}
-        entry["shape"] = [len(data), *about.row_shape]
-        if about.nesting is None:
+        description, data = tensor["description"], tensor["rows"]
+        entry: dict[str, Any] = {field: Raw(raw) for field, raw in description.fields}
+        entry["shape"] = [len(data), *description.row_shape]
+        if description.nesting is None:
             binary += data
             size = {"binary_data_size": sum(map(len, data))}
-            entry["parameters"] = {field: Raw(raw) for field, raw in about.parameters} | size
+            entry["parameters"] = {field: Raw(raw) for field, raw in description.parameters} | size
         else:
             entry["data"] = Raw(b"[%b]" % b",".join(data))
         entries.append(entry)
-    header = rows.write({**tree, name: entries})
-    if not binary:
-        return header, []
-    return b"".join([header, *binary]), [(JSON_LENGTH, str(len(header)))]
+    return join_body(rows.write({**tree, name: entries}), binary)

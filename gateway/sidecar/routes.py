@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..errors import StartupError
 from ..wire.http import Head, Headers
+from ..wire.native import BATCH_HEADER
 from ..wire.routes import ROUTE_PATTERNS, ProtocolName
 from .dialects import Dialect, Embeddings, Invocations, ListRoute, Predict
 from .open_inference import OpenInference
@@ -44,7 +45,7 @@ class Routes:
             or ("charset" in content_type and "utf-8" not in content_type)
             or _lower(headers, "content-encoding", "identity") not in _CODINGS
             or _lower(headers, "accept", "").startswith("text/event-stream")
-            or _lower(headers, "bentoml-is-batch-request", "true") != "true"
+            or _lower(headers, BATCH_HEADER, "true") != "true"
         ):
             return None
         if path in self.custom:

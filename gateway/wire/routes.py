@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+from . import mlflow, openai
+
 ProtocolName = Literal["tfserving", "v2", "mlflow", "openai"]
 
 _MODEL = r"/models/(?P<name>[^/]+?)(?:/(?:versions|labels)/(?P<version>[^/]+?))?"
@@ -12,6 +14,6 @@ _MODEL = r"/models/(?P<name>[^/]+?)(?:/(?:versions|labels)/(?P<version>[^/]+?))?
 ROUTE_PATTERNS: dict[ProtocolName, re.Pattern[str]] = {
     "tfserving": re.compile(f"/v1{_MODEL}:predict$"),
     "v2": re.compile(f"/v2{_MODEL}/infer$"),
-    "mlflow": re.compile("/invocations$"),
-    "openai": re.compile("/v1/embeddings$"),
+    "mlflow": re.compile(f"{mlflow.PATH}$"),
+    "openai": re.compile(f"{openai.PATH}$"),
 }

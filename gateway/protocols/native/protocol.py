@@ -14,9 +14,9 @@ from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import JSON, Reply
+from ...wire.native import BATCH_HEADER
 from ..base import Protocol, Route, read_flag
 
-BATCH_HEADER = "bentoml-is-batch-request"
 MAX_QUERY_FIELDS = 1000
 
 _MOST_QUERIES = 64

@@ -16,9 +16,10 @@ from ...serving.job import Inference, RequestOptions
 from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.http import Reply
+from ...wire.native import BATCH_HEADER
 from ...wire.tfserving import MODEL_PATHS, write_reply
 from ..base import Protocol, Route, read_flag
-from ..native.protocol import BATCH_HEADER, query_parameters
+from ..native.protocol import query_parameters
 from .examples import rows_of_examples, to_classes, to_number
 
 _ROWS = ReplyForm("rows", nan_tokens=True)

@@ -7,7 +7,6 @@ import logging
 from typing import Any
 
 from carpool.batching.ticket import Cause, Failure
-from carpool.handlers import jsonio
 from carpool.handlers.batch import BatchHandler, Joined
 from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import BadResult
@@ -56,7 +55,7 @@ class ItemCodec(BatchCodec):
         batch = Batch.of(payloads)
         joined = Joined((), sum(batch.rows), range(len(payloads)), {}, batch)
         try:
-            result = self._translator.read(jsonio.loads(response.body, self._limits))
+            result = self._translator.read(self._translator.load(response, self._limits))
             results = self._handler.split(joined, result)
             if isinstance(self._translator, ToOpenInference) and len(result) == 1:
                 # Only a caller that speaks in tensors wants a sole output under its name.

@@ -14,7 +14,7 @@ from carpool.handlers.tensors import object_array, show
 from ...errors import HttpError
 from ...protocols.v2.outputs import output_tensors, reply_parameters
 from ...serving.job import Inference
-from ...wire.grpc.schema import MESSAGES, chosen_values
+from ...wire.grpc.schema import MESSAGES, chosen_values, set_parameters
 from ...wire.v2.messages import Input, Output, Request
 from ...wire.v2.tensors import TEXT_TYPES, Array, byte_strings, pack_tensor
 
@@ -29,7 +29,6 @@ CONTENTS = {
     "FP64": ("fp64_contents", "float64"),
     **dict.fromkeys(TEXT_TYPES, ("bytes_contents", "object")),
 }
-_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 
 
 def parse(kind: str, data: bytes) -> Any:
@@ -97,12 +96,12 @@ def to_response(inference: Inference, result: Mapping[str, Array], typed: bool) 
     response = MESSAGES["ModelInferResponse"](
         model_name=model.name, model_version=model.version, id=inference.options.id
     )
-    _set_parameters(response, reply_parameters(tensors, wanted))
+    set_parameters(response, reply_parameters(tensors, wanted))
     typed = typed and all(tensor.datatype in CONTENTS for tensor in tensors)
     for tensor in tensors:
         array = tensor.array
         output = response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=array.shape)
-        _set_parameters(output, tensor.parameters)
+        set_parameters(output, tensor.parameters)
         if not typed:  # Clients find an output's entry by its position, so one in shared memory has one too.
             response.raw_output_contents.append(b"" if tensor.is_shared else pack_tensor(array))
         elif not tensor.is_shared:
@@ -113,8 +112,3 @@ def to_response(inference: Inference, result: Mapping[str, Array], typed: bool) 
 def fill_contents(output: Any, array: Array) -> None:
     values = byte_strings(array) if array.dtype.hasobject else array.ravel().tolist()
     getattr(output.contents, CONTENTS[output.datatype][0]).extend(values)
-
-
-def _set_parameters(message: Any, parameters: Mapping[str, Any]) -> None:
-    for name, value in parameters.items():
-        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)

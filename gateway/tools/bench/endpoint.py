@@ -9,27 +9,30 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
+from ...wire import huggingface, mlflow, native, openai, tfserving
+from ...wire.routes import ROUTE_PATTERNS
+from ...wire.v2 import rest as v2
 from .generator import ask
 from .http import HttpChannel, HttpRequest
 from .results import BenchError
 
 ROUTES = {
-    "native": "/{model}",
-    "tfserving": "/v1/models/{model}:predict",
-    "v2": "/v2/models/{model}/infer",
-    "v2-binary": "/v2/models/{model}/infer",
-    "huggingface": "/models/{model}",
-    "openai": "/v1/embeddings",
-    "mlflow": "/invocations",
+    "native": native.PATH,
+    "tfserving": tfserving.PATH,
+    "v2": v2.PATH,
+    "v2-binary": v2.PATH,
+    "huggingface": huggingface.PATH,
+    "openai": openai.PATH,
+    "mlflow": mlflow.PATH,
 }
-_PATTERNS = {
-    "tfserving": r"/v1/models/(?P<model>[^/:]+).*:(predict|classify|regress)",
-    "v2": r"/v2/models/(?P<model>.+?)(/versions/[^/]+)?/infer",
-    "openai": r"/v1/embeddings",
-    "mlflow": r"/invocations",
-    "huggingface": r"/models/(?P<model>.+)",
-    "native": r"/(?P<model>[^/]*)",
-}
+# Load can go to more routes than can be merged.
+_PATTERNS = [
+    *ROUTE_PATTERNS.items(),
+    ("tfserving", re.compile(r"/v1/models/(?P<name>[^/:]+).*:(predict|classify|regress)$")),
+    ("v2", re.compile(r"/v2/models/(?P<name>.+?)(/versions/[^/]+)?/infer$")),
+    ("huggingface", re.compile(huggingface.PATH.format(name="(?P<name>.+)$"))),
+    ("native", re.compile(native.PATH.format(name="(?P<name>[^/]*)$"))),
+]
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([^\r\n\0]*)", re.ASCII)
 LOOKUP_TIMEOUT_S = 10
 
@@ -115,14 +118,14 @@ async def locate(url: str, protocol: str | None, model: str | None, headers: Map
     if not parts.path:
         endpoint = Endpoint(url, protocol or "native", model, headers)
         route = ROUTES[endpoint.protocol]
-        if model is None and "{model}" in route:
+        if model is None and "{name}" in route:
             model = await _sole_model(endpoint)
-        url = parts._replace(path=route.format(model=quote(model or ""))).geturl()
+        url = parts._replace(path=route.format(name=quote(model or ""))).geturl()
         endpoint = replace(endpoint, url=url, model=model)
     else:
-        found = ((name, re.search(f"{pattern}$", parts.path)) for name, pattern in _PATTERNS.items())
+        found = ((name, pattern.search(parts.path)) for name, pattern in _PATTERNS)
         detected, match = next((name, match) for name, match in found if match)
-        named = unquote(match.groupdict().get("model") or "")
+        named = unquote(match.groupdict().get("name") or "")
         if model and named and model != named:
             raise BenchError(f"the URL names the model {named!r}, but --model says {model!r}")
         endpoint = Endpoint(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import io
 import json
 from collections.abc import Callable, Sequence
@@ -11,6 +10,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from carpool.handlers.contract import NO_LIMITS
+from carpool.handlers.jsonio import wrap_b64
+from carpool.handlers.media_types import OCTET_STREAM
+
+from ...wire import huggingface, mlflow, openai, tfserving
+from ...wire.v2 import rest as v2
 from . import tensors
 from .channel import Flight
 from .endpoint import Endpoint
@@ -21,10 +26,10 @@ from .results import BenchError
 UNFIT = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 # An object with one of these keys is taken to be a whole request already.
 _OWN_KEYS = {
-    "tfserving": {"instances", "inputs", "examples"},
-    "huggingface": {"inputs"},
-    "openai": {"input"},
-    "mlflow": {"dataframe_split", "dataframe_records", "instances", "inputs", "messages", "prompt", "input"},
+    "tfserving": {*tfserving.RESULT_KEYS, "examples"},
+    "huggingface": {huggingface.INPUT_KEY},
+    "openai": {openai.INPUT_KEY},
+    "mlflow": {*mlflow.INPUT_KEYS, *mlflow.UNWRAPPED_KEYS},
 }
 
 
@@ -46,22 +51,24 @@ def _wrap(item: BenchInput, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -
     if protocol == "native" or (protocol == "mlflow" and table):
         return as_it_is
     if protocol.startswith("v2"):
-        return tensors.to_http(tensors.to_request(item, specs), protocol == "v2-binary")
+        binary = protocol == "v2-binary"
+        content, headers = v2.write_request(tensors.to_request(item, specs, binary), binary)
+        return HttpRequest(content, {"content-type": OCTET_STREAM if headers else JSON, **dict(headers)})
     value = item.value()
     if isinstance(value, bytes):
         if protocol == "huggingface":
             return as_it_is
-        value = {"b64": base64.b64encode(value).decode()}
+        value = wrap_b64(value)
     if isinstance(value, dict) and value.keys() & _OWN_KEYS[protocol]:
-        body = value
+        body = {"model": endpoint.model, **value} if protocol == "openai" else value
     elif protocol == "tfserving":
-        body = {"instances": value if table else [value]}
+        body = tfserving.write_request(value if table else [value], {})
     elif protocol == "mlflow":
-        body = {"dataframe_records" if isinstance(value, dict) and "b64" not in value else "inputs": [value]}
+        body = mlflow.write_request([value], {}, as_records=isinstance(value, dict) and "b64" not in value)
+    elif protocol == "openai":
+        body = openai.write_request(endpoint.model, value, {})
     else:
-        body = {"input" if protocol == "openai" else "inputs": value}
-    if protocol == "openai":
-        body = {"model": endpoint.model, **body}
+        body = {huggingface.INPUT_KEY: value}
     return HttpRequest(json.dumps(body, separators=(",", ":")).encode(), {"content-type": JSON})
 
 
@@ -72,10 +79,10 @@ def answer_reader(protocol: str) -> Callable[[Flight], Any]:
         body = reply.body
         try:
             if protocol.startswith("v2"):
-                split = int(reply.json_size or len(body))
-                return tensors.outputs(_loads(body[:split]), body[split:])
+                length = reply.json_size.decode() if reply.json_size else None
+                return tensors.to_answer(v2.read_reply(body, length, NO_LIMITS))
             if protocol == "openai":
-                return [_embedding(entry["embedding"]) for entry in _loads(body)["data"]]
+                return openai.read_vectors(_loads(body))
             if body.startswith(b"\x93NUMPY"):
                 return np.load(io.BytesIO(body), allow_pickle=False).tolist()
             return _loads(body)
@@ -90,7 +97,3 @@ def _loads(text: bytes) -> Any:
         return msgspec.json.decode(text)
     except msgspec.DecodeError:
         return json.loads(text)  # It reads the bare NaN that TensorFlow Serving writes.
-
-
-def _embedding(sent: Any) -> Any:
-    return np.frombuffer(base64.b64decode(sent), "<f4").tolist() if isinstance(sent, str) else sent

@@ -9,6 +9,7 @@ from typing import Any
 
 from carpool.handlers.errors import MissingExtra
 
+from ...wire.v2.messages import Input
 from . import tensors
 from .channel import Flight
 from .endpoint import LOOKUP_TIMEOUT_S, Endpoint
@@ -22,7 +23,7 @@ try:
     import grpc
     from google.protobuf.message import DecodeError
 
-    from ...wire.grpc.schema import MESSAGES, SERVICE
+    from ...wire.grpc.schema import MESSAGES, SERVICE, set_parameters
 except ImportError as error:
     raise BenchError(str(MissingExtra("a grpc:// URL", "grpc"))) from error
 
@@ -36,7 +37,6 @@ _STATUSES = {
     "UNAVAILABLE": 503,
     "DEADLINE_EXCEEDED": 504,
 }
-_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
 class GrpcChannel:
@@ -108,45 +108,30 @@ async def declared_inputs(endpoint: Endpoint) -> list[tensors.Spec]:
 
 def to_message(item: BenchInput, endpoint: Endpoint, specs: Sequence[tensors.Spec]) -> bytes:
     try:
-        request = tensors.to_request(item, specs)
-        message = MESSAGES["ModelInferRequest"](
-            model_name=endpoint.model,
-            parameters=_parameters(request),
-            inputs=[
-                {key: tensor[key] for key in ("name", "datatype", "shape")}
-                | {"parameters": _parameters(tensor)}
-                for tensor in request["inputs"]
-            ],
-            outputs=[
-                {"name": output["name"], "parameters": _parameters(output)}
-                for output in request.get("outputs", [])
-            ],
-            raw_input_contents=list(map(tensors.pack, request["inputs"])),
-        )
+        request = tensors.to_request(item, specs, binary=True)
+        message = MESSAGES["ModelInferRequest"](model_name=endpoint.model)
+        set_parameters(message, request.get("parameters", {}))
+        for tensor in request["inputs"]:
+            added = message.inputs.add(**{key: tensor[key] for key in ("name", "datatype", "shape")})
+            set_parameters(added, tensor.get("parameters", {}))
+            message.raw_input_contents.append(tensor["data"])
+        for output in request.get("outputs", []):
+            set_parameters(message.outputs.add(name=output["name"]), output.get("parameters", {}))
     except UNFIT as error:
         raise unfit(item, "gRPC", error) from None
     return bytes(message.SerializeToString())
 
 
-def _parameters(holder: dict[str, Any]) -> dict[str, Any]:
-    given = holder.get("parameters", {}).items()
-    return {
-        name: MESSAGES["InferParameter"](**{_PARAMETER_FIELDS[type(value)]: value}) for name, value in given
-    }
-
-
 def read_answer(reply: Flight) -> Any:
     try:
         message = MESSAGES["ModelInferResponse"].FromString(reply.body)
-        raw = message.raw_output_contents
-        return {
-            tensor.name: [
-                list(tensor.shape),
-                tensors.unpack(tensor.datatype, raw[place])
-                if raw
-                else [list(values) for _, values in tensor.contents.ListFields()],
-            ]
-            for place, tensor in enumerate(message.outputs)
-        }
+        outputs = [Input(tensor.name, list(tensor.shape), tensor.datatype) for tensor in message.outputs]
+        for place, output in enumerate(outputs):
+            if message.raw_output_contents:
+                output.data = memoryview(message.raw_output_contents[place])
+            else:
+                fields = message.outputs[place].contents.ListFields()
+                output.data = [value for _, values in fields for value in values]
+        return tensors.to_answer(outputs)
     except (DecodeError, ValueError, IndexError):
         return reply.body

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import csv
 import io
 import json
 import mimetypes
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from carpool.handlers.tables.csv_records import read_records
 
 from .results import BenchError
 
@@ -39,9 +40,8 @@ class BenchInput(NamedTuple):
             if self.content_type == NPY:
                 return np.load(io.BytesIO(self.body), allow_pickle=False).tolist()
             if self.content_type == CSV:
-                names, *rows = (row for row in csv.reader(io.StringIO(_text(self.body))) if row)
-                return [dict(zip(names, map(_cell, row), strict=True)) for row in rows]
-        except (ValueError, EOFError, RecursionError, csv.Error) as error:
+                return read_records(self.body)
+        except (ValueError, EOFError, RecursionError) as error:
             raise BenchError(f"{self.origin} is not valid {self.content_type}: {error}") from None
         return self.body
 
@@ -138,12 +138,3 @@ def _text(body: bytes) -> str:
     return body.decode(
         "utf-16" if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     )
-
-
-def _cell(text: str) -> Any:
-    """A number if JSON would read it as one, so that 02134 stays text."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return text or None
-    return value if isinstance(value, int | float) else text

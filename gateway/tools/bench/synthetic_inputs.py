@@ -13,10 +13,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ...wire.v2.tensors import DTYPES
 from .endpoint import Endpoint
 from .inputs import JSON, BenchInput, from_value
 from .results import BenchError
-from .tensors import DTYPES, Spec
+from .tensors import Spec
 
 COUNT = 32
 MAX_ELEMENTS = 10_000_000

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import json
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
-from .http import HttpRequest
-from .inputs import CSV, JSON, BenchInput
+from carpool.handlers.contract import NO_LIMITS
+from carpool.handlers.tensors import object_array
 
-DTYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"} | {
-    f"{name}{8 * size}": f"<{code}{size}"
-    for name, code in (("INT", "i"), ("UINT", "u"))
-    for size in (1, 2, 4, 8)
-}
+from ...wire.v2.messages import Input
+from ...wire.v2.rest import write_tensor
+from ...wire.v2.tensors import DTYPES, pack_tensor, read_tensor
+from .inputs import CSV, BenchInput
+
 _INFERRED = {"b": "BOOL", "i": "INT64", "u": "UINT64", "f": "FP64"}
 
 
@@ -29,12 +28,10 @@ class Spec(Struct):
     shape: list[int] = []
 
 
-def to_request(item: BenchInput, specs: Sequence[Spec]) -> dict[str, Any]:
-    """The request's JSON form, with flat `data` that may hold bytes."""
+def to_request(item: BenchInput, specs: Sequence[Spec], binary: bool) -> dict[str, Any]:
     value = item.value()
     if isinstance(value, dict) and isinstance(tensors := value.get("inputs"), list):
-        flat = [{**tensor, "data": np.ravel(np.array(tensor["data"], object)).tolist()} for tensor in tensors]
-        return {**value, "inputs": flat}
+        return value | {"inputs": [tensor | {"data": _given_data(tensor, binary)} for tensor in tensors]}
     declared = {spec.name: spec for spec in specs}
     table = item.content_type == CSV or (isinstance(value, list) and value and isinstance(value[0], dict))
     if table and len(specs) != 1:
@@ -45,10 +42,17 @@ def to_request(item: BenchInput, specs: Sequence[Spec]) -> dict[str, Any]:
         if len(specs) > 1:
             raise ValueError(f"the model takes an object with the keys {', '.join(declared)}")
         value = {specs[0].name if specs else "input": value}
-    return {"inputs": [_tensor(name, value[name], declared.get(name)) for name in declared or value]}
+    return {"inputs": [_tensor(name, value[name], declared.get(name), binary) for name in declared or value]}
 
 
-def _tensor(name: str, value: Any, spec: Spec | None) -> dict[str, Any]:
+def _given_data(tensor: dict[str, Any], binary: bool) -> Any:
+    if not binary:
+        return np.array(tensor["data"], object).ravel().tolist()
+    dtype = object if tensor["datatype"] == "BYTES" else DTYPES[tensor["datatype"]]
+    return pack_tensor(np.array(tensor["data"], dtype))
+
+
+def _tensor(name: str, value: Any, spec: Spec | None, binary: bool) -> dict[str, Any]:
     datatype = spec.datatype if spec else _INFERRED.get(np.array(value).dtype.kind, "BYTES")
     if datatype != "BYTES" and datatype not in DTYPES:
         raise ValueError(f"input {name} has the datatype {datatype}, which cannot be written")
@@ -59,65 +63,26 @@ def _tensor(name: str, value: Any, spec: Spec | None) -> dict[str, Any]:
     shape = [1] * (rank - array.ndim) + list(array.shape)
     if len(shape) == rank + 1 and shape[-1] == 1:
         shape.pop()
-    data = array.ravel().tolist()
     if datatype == "BYTES":
-        data = [each if isinstance(each, str | bytes) else json.dumps(each) for each in data]
-    return {"name": name, "datatype": datatype, "shape": shape, "data": data}
+        array = object_array(
+            [each if isinstance(each, str | bytes) else json.dumps(each) for each in array.flat]
+        )
+        binary = binary or bytes in map(type, array)  # A file's bytes cannot be written in JSON.
+    return write_tensor(name, array.reshape(shape), binary)
 
 
-def to_http(request: dict[str, Any], binary: bool) -> HttpRequest:
-    """A file's bytes cannot be written in JSON, so they go in binary in any case."""
-    tensors, blobs = [], []
-    for tensor in request["inputs"]:
-        if binary or (tensor["data"] and isinstance(tensor["data"][0], bytes)):
-            blobs.append(pack(tensor))
-            parameters = {**tensor.get("parameters", {}), "binary_data_size": len(blobs[-1])}
-            tensor = {key: value for key, value in tensor.items() if key != "data"} | {
-                "parameters": parameters
-            }
-        tensors.append(tensor)
-    request = {**request, "inputs": tensors}
-    if binary:
-        request["parameters"] = {"binary_data_output": True, **request.get("parameters", {})}
-    head = json.dumps(request, separators=(",", ":")).encode()
-    if not blobs:
-        return HttpRequest(head, {"content-type": JSON})
-    headers = {"content-type": "application/octet-stream", "inference-header-content-length": str(len(head))}
-    return HttpRequest(head + b"".join(blobs), headers)
-
-
-def pack(tensor: dict[str, Any]) -> bytes:
-    if tensor["datatype"] != "BYTES":
-        return np.array(tensor["data"], DTYPES[tensor["datatype"]]).tobytes()
-    items = (item.encode() if isinstance(item, str) else item for item in tensor["data"])
-    return b"".join(struct.pack("<I", len(item)) + item for item in items)
-
-
-def unpack(datatype: str, raw: bytes) -> Any:
-    if datatype in DTYPES:
-        return np.frombuffer(raw, DTYPES[datatype]).tolist()
-    if datatype != "BYTES":
-        return raw
-    items, at = [], 0
-    while at < len(raw):
-        end = at + 4 + int.from_bytes(raw[at : at + 4], "little")
-        items.append(_maybe_json(raw[at + 4 : end]))
-        at = end
-    return items
-
-
-def outputs(reply: dict[str, Any], binary: bytes) -> dict[str, Any]:
+def to_answer(outputs: Sequence[Input]) -> dict[str, Any]:
     """What must be the same alone and under load. The reply's `id` and parameters need not be."""
-    found, at = {}, 0
-    for tensor in reply["outputs"]:
-        data = tensor.get("data")
-        if data is None:
-            size = tensor["parameters"]["binary_data_size"]
-            data, at = unpack(tensor["datatype"], binary[at : at + size]), at + size
-        elif tensor["datatype"] == "BYTES":
-            data = list(map(_maybe_json, data))
-        found[tensor["name"]] = [tensor["shape"], data]
-    return found
+    answer = {}
+    for tensor in outputs:
+        data = tensor.data
+        if type(data) is not list:
+            data = read_tensor(tensor, NO_LIMITS, "output").ravel().tolist()
+        answer[tensor.name] = [
+            tensor.shape,
+            list(map(_maybe_json, data)) if tensor.datatype == "BYTES" else data,
+        ]
+    return answer
 
 
 def _maybe_json(item: Any) -> Any:

@@ -6,6 +6,7 @@ can be imported beside them; and no generated code ties them to one version of p
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,13 @@ MESSAGES: dict[str, Any] = {
     for file in FILES
     for name, descriptor in POOL.FindFileByName(file.name).message_types_by_name.items()
 }
+
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+def set_parameters(message: Any, parameters: Mapping[str, Any]) -> None:
+    for name, value in parameters.items():
+        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
 
 
 def chosen_values(parameters: Any) -> dict[str, Any]:

@@ -97,6 +97,17 @@ def test_tables_and_files_in_other_protocols():
         wrapped("v2", table, Spec("n", "FP32"), Spec("age", "FP32"))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [b"a;b\r\n1,5;2\r\n3,25;\r\n;\r\n", "a\tb\n1.5\t2\n3.25\t\n".encode("utf-16"), b"1.5,2\n3.25,\n"],
+    ids=["semicolons", "tabs", "no header"],
+)
+def test_a_table_is_read_as_the_server_would_read_it(body):
+    request = wrapped("v2", BenchInput("t.csv", body, CSV), Spec("x", "FP32", [-1, 2]))
+    (tensor,) = json.loads(request.body, parse_constant=str)["inputs"]
+    assert (tensor["shape"], tensor["data"]) == ([2, 2], [1.5, 2, 3.25, "NaN"])
+
+
 def test_folders_lines_and_rows(tmp_path):
     files = {"a.jsonl": b"1\n\n[2]\n", "b/c.jpg": b"\xff", ".git/x": b"no", "d.txt": b"one\r\ntwo\n"}
     for name, body in files.items():
