@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from . import jsonio, media_types, npy, tensors
 from .array_fast_path import ArrayFastPath, fast_path_reader
+from .charsets import decode_text
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
 from .errors import BadInput
 from .to_builtins import to_array
@@ -37,9 +38,7 @@ class ArrayDecoder(Decoder):
             return lambda body: self._read_table(body, hints)
         if media_type == media_types.TEXT:
             if self._spec.dtype == "str" and not self._spec.shape:
-                return lambda body: self.from_value(
-                    jsonio.decode_text(body, parameters.get("charset")), hints
-                )
+                return lambda body: self.from_value(decode_text(body, parameters.get("charset")), hints)
             media_type, hints = media_types.JSON, BodyHints()  # What a browser's `fetch` calls JSON.
         parse = jsonio.value_reader(hints, self._limits)
         if media_type == media_types.JSON_LINES:

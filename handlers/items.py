@@ -10,6 +10,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from . import jsonio, media_types
+from .charsets import decode_text
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
 from .errors import BadInput, UnsupportedMedia
 from .item_types import ItemType, convert_custom, holds_untyped_values
@@ -63,7 +64,7 @@ class ItemDecoder(Decoder):
         media_type, parameters = media_types.parse_content_type(hints.content_type)
         if media_type == media_types.TEXT:
             if not hints.many and self.item_type.allows("string"):
-                return lambda body: _one(jsonio.decode_text(body, parameters.get("charset")))
+                return lambda body: _one(decode_text(body, parameters.get("charset")))
             hints = BodyHints(many=hints.many)  # What a browser's `fetch` calls JSON.
         try:
             parse = jsonio.value_reader(hints, self._limits)

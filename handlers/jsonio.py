@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import math
 import re
@@ -15,6 +14,7 @@ import numpy as np
 
 from . import media_types
 from .base64_text import decode_base64, encode_base64
+from .charsets import decode_text
 from .contract import BodyHints, InputLimits
 from .errors import BadInput, TooLarge, UnsupportedMedia
 from .to_builtins import simplify, to_builtins
@@ -89,28 +89,6 @@ def _too_deep(limits: InputLimits) -> TooLarge:
 def _as_utf8(body: bytes) -> bytes:
     encoding = json.detect_encoding(bytes(body[:4]))
     return body if encoding == "utf-8" else decode_text(body, encoding).encode()
-
-
-def decode_text(body: bytes, charset: str | None = None) -> str:
-    """Text by its byte order mark, else by the named charset, else as UTF-8."""
-    if body.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        charset = json.detect_encoding(bytes(body[:4]))
-    try:
-        name = codecs.lookup(charset or "utf-8").name
-        if name in ("punycode", "idna") or "escape" in name:  # Python's own; no client means them.
-            raise LookupError(name)
-    except (LookupError, ValueError):
-        raise UnsupportedMedia(f"unknown charset {charset!r:.50}; send UTF-8") from None
-    try:
-        return body.decode(name)
-    except LookupError:
-        raise UnsupportedMedia(f"{name} is not a charset; send UTF-8") from None
-    except UnicodeError as error:
-        start = getattr(error, "start", 0)
-        line = body.count(b"\n", 0, start) + 1
-        raise BadInput(
-            f"the body is not valid {name.upper()} text at line {line} (byte {start}); save it as UTF-8"
-        ) from None
 
 
 def _loads_leniently(body: bytes, limits: InputLimits) -> Any:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
+
+from carpool.handlers.charsets import as_utf8
+from carpool.handlers.errors import BadInput
 
 from ..errors import StartupError
 from .options import ModelOptions, ServerOptions, check_options, option_types, unknown
@@ -68,22 +70,12 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_text(path: Path) -> str:
     """A text file, in any encoding that an editor is likely to have saved it in."""
     try:
-        return re.sub(r"\r+\n?", "\n", _decode(path.read_bytes())).rstrip("\x1a")
+        text = as_utf8(path.read_bytes(), strict=False).decode()  # A comment may be in any code page.
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path}: cannot be read as text ({error}); save it as UTF-8") from None
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    if b"\0" in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+    except BadInput as error:
+        raise StartupError(f"{path}: cannot be read as text: {error}") from None
+    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
 def _likely_cause(text: str, error: str) -> str:

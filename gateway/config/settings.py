@@ -65,7 +65,7 @@ def load_settings(targets: Sequence[Any], options: Mapping[str, Any], folder: Pa
             found.append(locate(target))
         elif not isinstance(target, str | os.PathLike):
             raise StartupError(f"cannot serve {target!r}: a target is text, a path or a model")
-        elif (text := os.fspath(target)).endswith(".toml"):
+        elif (text := os.fspath(target)).lower().endswith(".toml"):
             files.append(os.path.abspath(folder / text))
             config = read_config(Path(files[-1]))
             server |= config.server

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..charsets import as_utf8
 from ..contract import InputLimits
 from ..errors import BadInput, TooLarge
 from .csv_bulk import read_bulk
 from .csv_header import Header, find_header
-from .csv_text import as_utf8, records
+from .csv_text import records, refuse_binary
 from .layout import BadCell, Declared, check_growth, check_size, shown
 from .names import places
 from .numbers import NumberStyle, read_numbers
@@ -37,6 +38,7 @@ def read_csv(
     finish: Callable[[Table], T],
     matrix: bool = False,
 ) -> T:
+    refuse_binary(body)
     body = as_utf8(body, parameters.get("charset"))
     if body.endswith(b"\x1a"):  # The end-of-file mark of DOS.
         body = body[:-1]

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from carpool.handlers import jsonio
+from carpool.handlers.charsets import decode_text
 from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import BadInput, TooLarge
 from carpool.handlers.media.files import from_base64
@@ -48,7 +49,7 @@ def open_body(task: Task, body: bytes, claims_json: bool, limits: InputLimits) -
             raise
         value = None
     if not claims_json and not isinstance(value, dict | list | str):
-        value = jsonio.decode_text(body)
+        value = decode_text(body)
     return _unwrap(task, value)
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from carpool.handlers.charsets import as_utf8
+from carpool.handlers.errors import BadInput
 from carpool.handlers.tables.csv_records import read_records
 
 from .results import BenchError
@@ -36,7 +38,7 @@ class BenchInput(NamedTuple):
             if self.content_type == JSON:
                 return json.loads(self.body)
             if self.content_type == TEXT:
-                return _text(self.body)
+                return as_utf8(self.body).decode()
             if self.content_type == NPY:
                 return np.load(io.BytesIO(self.body), allow_pickle=False).tolist()
             if self.content_type == CSV:
@@ -120,8 +122,8 @@ def _rows(whole: BenchInput) -> Iterator[BenchInput]:
 def _records(whole: BenchInput) -> list[str]:
     """Each CSV record as written, whatever its delimiter. A line break inside quotes ends nothing."""
     try:
-        lines = io.StringIO(_text(whole.body), newline="")
-    except UnicodeError as error:
+        lines = io.StringIO(as_utf8(whole.body).decode(), newline="")
+    except BadInput as error:
         raise BenchError(f"{whole.origin} is not valid {CSV}: {error}") from None
     records: list[list[str]] = []
     quoted = False
@@ -132,9 +134,3 @@ def _records(whole: BenchInput) -> list[str]:
             records.append([line])
         quoted ^= line.count('"') % 2 == 1
     return ["".join(record) for record in records]
-
-
-def _text(body: bytes) -> str:
-    return body.decode(
-        "utf-16" if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )

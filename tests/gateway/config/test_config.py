@@ -66,6 +66,17 @@ def test_the_file_reads_the_same_however_it_was_saved(config, encoding, newline)
     assert load_settings([config], {}).targets == clean
 
 
+def test_the_name_may_be_in_upper_case(config):
+    clean = load_settings([config], {}).targets
+    assert load_settings([config.rename(config.with_name("CARPOOL.TOML"))], {}).targets == clean
+
+
+def test_a_comment_may_be_in_another_code_page(config):
+    clean = load_settings([config], {}).targets
+    config.write_bytes("# Модели\n".encode("cp1251") + TOML.encode("cp1252"))
+    assert load_settings([config], {}).targets == clean
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -102,6 +102,11 @@ def test_a_file_with_no_header():
     assert Handler().csv("x,1\ny,2", "; header=absent").to_numpy().tolist() == [["x", 1], ["y", 2]]
 
 
+@pytest.mark.parametrize("word", ["€ x", "°C", "jää", "ÉÉ", "n°1", "it\u2019s"])
+def test_a_short_file_in_windows_1252(word):
+    assert column(Handler().csv(f"a,b\n{word},1".encode("cp1252"))) == [word]
+
+
 def test_parameters_settle_what_is_ambiguous():
     assert column(Handler().csv("a;b\n1.234;1", "; decimal=point")) == [1.234]
     assert column(Handler().csv("a;b\n1.234;1", "; decimal=comma")) == [1234]
