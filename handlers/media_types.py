@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 JSON = "application/json"
 JSON_LINES = "application/x-ndjson"
@@ -78,17 +78,18 @@ def of_file(name: str | None) -> str:
     return _BY_SUFFIX.get((name or "").rpartition(".")[2].lower(), "")
 
 
-def negotiate(accept: str, offered: Sequence[str]) -> str | None:
+def negotiate(accept: str, offered: Sequence[str], respell: Callable[[str], str] = str) -> str | None:
     """The offer that the caller likes best, or None if it takes none.
 
     Ties go to a type named outright, then to the one that the caller listed first, then to our first.
+    `respell` turns the caller's name for a type into ours.
     """
     if not accept.strip():
         return offered[0] if offered else None
     wishes: dict[str, tuple[float, int]] = {}
     for position, entry in enumerate(accept.split(",")):
         name, parameters = parse_content_type(entry)
-        wishes.setdefault(name, (_quality(parameters.get("q", "1")), position))
+        wishes.setdefault(respell(name), (_quality(parameters.get("q", "1")), position))
 
     def liking(offer: str) -> tuple[float, int, int]:
         for vagueness, pattern in enumerate((offer, offer.partition("/")[0] + "/*", "*/*")):

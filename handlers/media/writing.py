@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import BadResult, NotAcceptable
 from ..forms import Encoded
+from ..media_types import negotiate
 from .schema import IMAGE_FORMATS, Audio
 
 _AUDIO_TYPES = {
@@ -48,7 +49,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def encode_media(value: Any, accept: str) -> Encoded:
-    """A PIL image or an `Audio`, in the first format of the Accept header that suits it."""
+    """A PIL image or an `Audio`, in the format that the Accept header likes best."""
     if isinstance(value, Audio):
         name = _choose(accept, "audio", ["flac"])
         return Encoded(_audio_file(value, name), _AUDIO_TYPES[name])
@@ -71,22 +72,21 @@ def with_clips_as_files(value: Any, accept: str) -> Any:
 
 
 def _choose(accept: str, family: str, defaults: list[str]) -> str:
-    known, refused, only_unknown = _TYPES[family], set(), True
-    for entry in accept.lower().replace(" ", "").split(","):
-        media_type, *parameters = entry.split(";")
-        kind, _, subtype = media_type.partition("/")
-        name = subtype.removeprefix("x-")
-        name = _SPELLINGS.get(name, name)
-        if any(parameter.rstrip("0.") == "q=" for parameter in parameters):
-            refused.add(name)
-        elif kind == family and name in known:
-            return name
-        elif kind != family or name == "*":
-            only_unknown = False
-    left = [name for name in (*defaults, *known) if name not in refused]
-    if only_unknown or not left:
+    known = _TYPES[family]
+    offered = [f"{family}/{name}" for name in (*defaults, *known)]
+    chosen = negotiate(accept, offered, _respell)
+    # A caller that takes something else, such as JSON, leaves the file's format to us.
+    if chosen is None and any(not entry.strip().lower().startswith(family) for entry in accept.split(",")):
+        chosen = negotiate(f"{accept}, */*", offered, _respell)
+    if chosen is None:
         raise NotAcceptable(f"the result can be sent as {', '.join(known.values())}, not {accept[:100]!r}")
-    return left[0]
+    return chosen.partition("/")[2]
+
+
+def _respell(media_type: str) -> str:
+    family, _, subtype = media_type.partition("/")
+    name = subtype.removeprefix("x-")
+    return f"{family}/{_SPELLINGS.get(name, name)}"
 
 
 def _image_file(image: Any, name: str) -> bytes:

@@ -230,5 +230,5 @@ def _form_for(task: Task, accept: str) -> ReplyForm:
     if task.gives == "file":
         return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files]))
     if task.gives == "clips":
-        return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files, "audio/flac"]))
+        return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files, "audio/flac;q=0.001"]))
     return _AS_IT_IS if task.gives in ("any", "vectors") else _WARNED_VALUES

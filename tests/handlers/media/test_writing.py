@@ -20,12 +20,15 @@ from tests.handlers.media.samples import Handler, noise
         ("RGB", "", "jpeg"),
         ("RGB", "*/*", "jpeg"),
         ("RGBA", "image/*", "png"),
-        ("RGB", "text/html, image/avif, Image/WebP;q=0.1, image/png", "webp"),
+        ("RGB", "text/html, image/avif, Image/WebP, image/png", "webp"),
+        ("RGB", "image/jpeg;q=0.1, image/png", "png"),
+        ("RGB", "application/octet-stream, image/webp;q=0.5", "webp"),
+        ("RGB", "application/octet-stream, image/jpg;q=0", "png"),
         ("RGB", "image/jpg", "jpeg"),
         ("RGB", "image/jpeg; q=0, */*", "png"),
     ],
 )
-def test_the_first_known_type_wins(mode, accept, name):
+def test_the_best_liked_type_wins(mode, accept, name):
     encoded = encode_media(Image.new(mode, (3, 2)), accept)
     assert (
         encoded.content_type == f"image/{name}" == Image.open(io.BytesIO(encoded.body)).get_format_mimetype()
