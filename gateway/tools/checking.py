@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,10 +11,10 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from carpool.batching.ticket import Timing
+from carpool.handlers.comparison import Difference, Ruler
 from carpool.handlers.contract import Decoded
 from carpool.handlers.forms import ReplyForm
 
-from .differences import Difference, Ruler
 from .session import Problem, Session, outcome
 from .sources import Source
 
@@ -39,6 +40,25 @@ class Finding(Struct):
     difference: Difference = Difference()
     row: Row | None = None
     call_rows: int = 1
+
+    def told(self, first_time: str, second_time: str) -> str:
+        steps = "".join(f"[{step!r}]" for step in self.difference.place)
+        where = f"the result at {steps}" if steps else "the result"
+        first, second = (
+            f"an error ({value.message})" if isinstance(value, Problem) else f"{value!r:.100}"
+            for value in self.difference.values
+        )
+        return f"{where} is {first} {first_time}, but {second} {second_time}"
+
+    @property
+    def amount(self) -> str:
+        relative, (first, second) = self.difference.relative, self.difference.values
+        if relative == 0:
+            return "0"
+        if relative < math.inf:
+            return f"{abs(first - second):.3g} ({relative:.3g} of the value's size)"
+        is_numeric = type(first) in (int, float) and type(second) in (int, float)
+        return f"{abs(first - second)}" if is_numeric else "not a matter of rounding"
 
 
 class CheckReport(Struct):
@@ -173,10 +193,10 @@ class Check:
         is_random = self._is_over(scatter.difference)
         noise = _BEYOND_NOISE * scatter.difference.relative if is_random else 0.0
         if drift.row is not None and self._is_over(drift.difference) and drift.difference.relative > noise:
-            change = drift.difference.told("alone", f"in a call of {drift.call_rows} rows")
+            change = drift.told("alone", f"in a call of {drift.call_rows} rows")
             return "unsafe", f"a row's result depends on its company. For {drift.row.name}, {change}."
         if scatter.row is not None and is_random:
-            change = scatter.difference.told("alone", "alone again")
+            change = scatter.told("alone", "alone again")
             return "not deterministic", (
                 f"for {scatter.row.name}, {change}. The model is random or keeps state, which would hide "
                 "any effect of batching. Switch off sampling and dropout, and check again."
@@ -209,8 +229,8 @@ class Check:
         return [
             f"rows: {len(self._rows)}, each run alone 3 times",
             f"calls with company: {calls}",
-            f"largest difference in company: {self._drift.difference.amount}",
-            f"largest difference alone: {self._scatter.difference.amount}",
+            f"largest difference in company: {self._drift.amount}",
+            f"largest difference alone: {self._scatter.amount}",
             f"tolerance: {self._tolerance:g} of a float's size; none for other values",
         ]
 

@@ -2,42 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-import numpy as np
+from carpool.handlers.comparison import same
 
 from .channel import Channel, Flight
 from .generator import ask
 
 ASKED_TWICE = 8
-_WORTH_NUMPY = 16
 _SAYS_NOTHING_OF_THE_INPUT = (0, 408, 429, 502, 503, 504)
-
-
-def same(expected: Any, got: Any, tolerance: float) -> bool:
-    """Floats may differ by `tolerance`, as a share of their size or outright. All else must be equal."""
-    kinds = type(expected), type(got)
-    if float in kinds and set(kinds) <= {int, float}:
-        close = math.isclose(expected, got, rel_tol=tolerance, abs_tol=tolerance)
-        return close or (expected != expected and got != got)
-    if kinds == (dict, dict):
-        return expected.keys() == got.keys() and all(same(expected[key], got[key], tolerance) for key in got)
-    if kinds == (list, list):
-        if len(expected) != len(got):
-            return False
-        if len(got) >= _WORTH_NUMPY and {*map(type, expected), *map(type, got)} == {float}:
-            wanted = np.array(expected)
-            with suppress(FloatingPointError), np.errstate(all="raise"):
-                if (abs(wanted - got) <= tolerance * np.maximum(abs(wanted), 1)).all() and np.isfinite(
-                    wanted
-                ).all():
-                    return True
-        return all(same(left, right, tolerance) for left, right in zip(expected, got, strict=True))
-    return kinds[0] is kinds[1] and bool(expected == got)
 
 
 class AnswerKey:
@@ -100,7 +75,7 @@ class AnswerKey:
         expected, got = self._answers[index], self._read(reply)
         try:
             right = expected == got or same(expected, got, self._tolerance or 0)
-        except (OverflowError, RecursionError):
+        except RecursionError:
             return False
         if right:
             self._bodies[index] = reply.body  # Under steady load, the next one is likely the same bytes.

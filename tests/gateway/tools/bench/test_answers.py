@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from carpool.tools.bench.answers import same
+from carpool.handlers.comparison import same
 from tests.gateway.tools.bench.fakes import briefly, echo, fake_server, reply
 
 TWO_INPUTS = ("-i", "1.0", "-i", "2.0")

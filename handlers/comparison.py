@@ -1,4 +1,4 @@
-"""How far apart two results for one row are."""
+"""Whether two results are the same answer, and if not, how far apart they are."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
-from .session import Problem
-
-# Rounding errors come from the options of a sum, so a result near zero is given the room of one this large.
+# Rounding errors come from the terms of a sum, so a result near zero is given the room of one this large.
 SMALLEST_SIZE = 0.1
+_WORTH_NUMPY = 16
 
 Place = tuple[str | int, ...]
 
@@ -24,29 +24,15 @@ class Difference(Struct, frozen=True):
     place: Place = ()
     values: tuple[Any, Any] = (None, None)
 
-    def told(self, first_time: str, second_time: str) -> str:
-        where = "the result" + (" at " + "".join(f"[{step!r}]" for step in self.place) if self.place else "")
-        first, second = (
-            f"an error ({value.message})" if isinstance(value, Problem) else f"{value!r:.100}"
-            for value in self.values
-        )
-        return f"{where} is {first} {first_time}, but {second} {second_time}"
-
-    @property
-    def amount(self) -> str:
-        first, second = self.values
-        if self.relative == 0:
-            return "0"
-        if self.relative < math.inf:
-            return f"{abs(first - second):.3g} ({self.relative:.3g} of the value's size)"
-        is_numeric = type(first) in (int, float) and type(second) in (int, float)
-        return f"{abs(first - second)}" if is_numeric else "not a matter of rounding"
-
 
 class Ruler:
-    """Measures a float's change against its own size, or what is usual in its place if that is more."""
+    """Measures a float's change against its own size, or what is usual in its place if that is more.
 
-    def __init__(self, results: Iterable[Any]) -> None:
+    `results` show what is usual. In a place where they hold no float, it is `default_size`.
+    """
+
+    def __init__(self, results: Iterable[Any] = (), default_size: float = 0.0) -> None:
+        self._default_size = default_size
         by_place: dict[Place, list[float]] = defaultdict(list)
         for result in results:
             for place, value in _floats(result, ()):
@@ -66,15 +52,26 @@ class Ruler:
             if first == second or (first != first and second != second):
                 return _SAME
             if abs(first) <= sys.float_info.max >= abs(second):  # Not NaN or infinite.
-                size = max(abs(first), abs(second), self._usual.get(place, 0.0))
+                size = max(abs(first), abs(second), self._usual.get(place, self._default_size))
                 return Difference(abs(first - second) / size, place, (first, second))
         elif kinds == {list} and len(first) == len(second):
-            return _SAME if first == second else self._worst(first, second, range(len(first)), place)
+            return (
+                _SAME if first == second else self._worst(first, second, self._suspects(first, second), place)
+            )
         elif kinds == {dict} and first.keys() == second.keys():
             return self._worst(first, second, first, place)
         elif len(kinds) == 1 and first == second:
             return _SAME
         return Difference(math.inf, place, (first, second))
+
+    def _suspects(self, first: list[Any], second: list[Any]) -> Iterable[int]:
+        """Where the largest difference may be. In a long vector, NumPy finds the very place."""
+        if self._usual or len(first) < _WORTH_NUMPY or {*map(type, first), *map(type, second)} != {float}:
+            return range(len(first))
+        pair = np.array([first, second])
+        with np.errstate(all="ignore"):
+            relative = abs(pair[0] - pair[1]) / abs(pair).max(axis=0, initial=self._default_size)
+        return [int(relative.argmax())] if np.isfinite(relative).all() else range(len(first))
 
     def _worst(self, first: Any, second: Any, steps: Iterable[Any], place: Place) -> Difference:
         found = (self.measure(first[step], second[step], (*place, step)) for step in steps)
@@ -82,6 +79,12 @@ class Ruler:
 
 
 _SAME = Difference()
+_UNIT_RULER = Ruler(default_size=1.0)
+
+
+def same(expected: Any, got: Any, tolerance: float) -> bool:
+    """Floats may differ by `tolerance`, as a share of their size or outright. All else must be equal."""
+    return _UNIT_RULER.measure(expected, got).relative <= tolerance
 
 
 def _floats(value: Any, place: Place) -> Iterator[tuple[Place, float]]:
