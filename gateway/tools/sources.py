@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import glob
+import io
 import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -20,8 +20,11 @@ from carpool.handlers.contract import BodyHints, Decoded
 from carpool.handlers.errors import MissingExtra
 
 from ..client.file_types import type_of_file
-from ..serving.served import ServedModel
 
+if TYPE_CHECKING:
+    from ..serving.served import ServedModel
+
+INLINE = "inline.json"
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
 _NAME_CHARS = 60
 
@@ -32,16 +35,20 @@ class Unreadable(Exception):
 
 class Source(Struct):
     name: str  # As the user knows it.
-    read: Callable[[], bytes]
+    open: Callable[[], BinaryIO]
     filename: str = ""  # Its ending tells the format.
+
+    def read(self, max_bytes: int = -1) -> bytes:
+        """Raises `Unreadable` or `MissingExtra`."""
+        try:
+            with self.open() as file:
+                return file.read(max_bytes)
+        except OSError as error:
+            raise Unreadable(error.strerror or str(error)) from None
 
     def decode(self, model: ServedModel) -> Decoded:
         """Raises `Unreadable`, `BadInput` or `MissingExtra`. It blocks, so call it on a thread."""
-        try:
-            body = self.read()
-        except OSError as error:
-            raise Unreadable(error.strerror or str(error)) from None
-        filename = self.filename
+        body, filename = self.read(), self.filename
         if filename.lower().endswith(".gz") and model.signature.inputs[0].kind != "bytes":
             body, filename = inflate(body, "gzip", model.limits), filename[:-3]
         content_type = type_of_file(filename)
@@ -66,7 +73,7 @@ def find_sources(texts: Iterable[str]) -> list[Source]:
 def _expand(text: str) -> Iterator[Source]:
     path = os.path.expanduser(text)
     if text == "-":
-        yield Source("-", sys.stdin.buffer.read)
+        yield Source("-", lambda: io.BytesIO(sys.stdin.buffer.read()))
     elif os.path.lexists(path):
         yield from _local(path)
     elif text.lower().startswith(("http://", "https://")):
@@ -84,21 +91,26 @@ def _expand(text: str) -> Iterator[Source]:
     elif "://" in text:
         raise Unreadable("only http://, https:// and s3:// URLs can be read")
     elif not _is_pattern(text):
-        raise Unreadable("no such file or folder, and it is not JSON (text needs its double quotes)")
+        raise Unreadable(
+            "no such file: it is not a file, a folder or valid JSON (text needs its double quotes)"
+        )
 
 
 def _local(path: str) -> Iterator[Source]:
     if not os.path.isdir(path):
-        yield Source(path, Path(path).read_bytes, path)
+        yield _file(path)
         return
     closed: list[OSError] = []
     for folder, folders, files in os.walk(path, onerror=closed.append):
         folders[:] = sorted(filter(_is_wanted, folders))
         for name in sorted(filter(_is_wanted, files)):
-            file = os.path.join(folder, name)
-            yield Source(file, Path(file).read_bytes, name)
+            yield _file(os.path.join(folder, name))
     for error in closed:
         yield Source(str(error.filename), partial(_raise, error))
+
+
+def _file(path: str) -> Source:
+    return Source(path, lambda: open(path, "rb"), path)
 
 
 def _bucket(url: str) -> Iterator[Source]:
@@ -111,11 +123,15 @@ def _bucket(url: str) -> Iterator[Source]:
     else:
         keys = [key for key in _fetch(store.find, url) if _is_wanted(key.rpartition("/")[2])]
     for key in sorted(keys):
-        yield Source(f"s3://{key}", partial(_fetch, store.cat_file, key), key)
+        yield Source(f"s3://{key}", partial(_download, store, key), key)
 
 
 def _remote(store: Any, name: str, url: str) -> Source:
-    return Source(name, partial(_fetch, store.cat_file, url), _fetch(urlsplit, url).path)
+    return Source(name, partial(_download, store, url), _fetch(urlsplit, url).path)
+
+
+def _download(store: Any, url: str) -> BinaryIO:
+    return io.BytesIO(_fetch(store.cat_file, url))
 
 
 def _filesystem(protocol: str, **options: Any) -> Any:
@@ -138,7 +154,7 @@ def _fetch(call: Callable[[str], Any], url: str) -> Any:
 
 def _inline(text: str) -> Source:
     name = text if len(text) <= _NAME_CHARS else f"{text[: _NAME_CHARS - 3]}..."
-    return Source(name, partial(os.fsencode, text), "inline.json")
+    return Source(name, partial(io.BytesIO, os.fsencode(text)), INLINE)
 
 
 def _is_json(text: str) -> bool:
@@ -157,5 +173,5 @@ def _is_wanted(name: str) -> bool:
     return bool(name) and not name.startswith(".") and name.lower() not in _CLUTTER
 
 
-def _raise(error: Exception) -> bytes:
+def _raise(error: Exception) -> BinaryIO:
     raise error

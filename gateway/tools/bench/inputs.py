@@ -1,4 +1,4 @@
-"""The user's inputs: files, folders, or JSON typed on the command line."""
+"""Cuts the user's input sources into requests."""
 
 from __future__ import annotations
 
@@ -6,23 +6,26 @@ import codecs
 import io
 import json
 import mimetypes
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from carpool.handlers.charsets import as_utf8
-from carpool.handlers.errors import BadInput
+from carpool.handlers.errors import BadInput, MissingExtra
+from carpool.handlers.media_types import CSV as CSV
+from carpool.handlers.media_types import JSON as JSON
+from carpool.handlers.media_types import JSON_LINES, NPY, OCTET_STREAM, TEXT
 from carpool.handlers.tables.csv_records import read_records
 
+from ...client.file_types import type_of_file
+from ..sources import INLINE, Source, Unreadable, find_sources
 from .results import BenchError
 
-JSON, CSV, TEXT, NPY = "application/json", "text/csv", "text/plain", "application/x-npy"
 MAX_INPUTS = 100_000
 MAX_INPUT_BYTES = 1 << 30
-_TYPES = {".json": JSON, ".csv": CSV, ".txt": TEXT, ".npy": NPY, ".webp": "image/webp"}
+
+mimetypes.add_type("image/webp", ".webp")  # Unknown before Python 3.13.
 
 
 class BenchInput(NamedTuple):
@@ -55,7 +58,7 @@ def from_value(origin: str, value: Any) -> BenchInput:
 def read_inputs(sources: Sequence[str], each_row: bool) -> list[BenchInput]:
     found: list[BenchInput] = []
     size = 0
-    for source in sources:
+    for source in _in_order(sources):
         for whole in _read(source):
             for item in _rows(whole) if each_row else [whole]:
                 found.append(item)
@@ -69,37 +72,26 @@ def read_inputs(sources: Sequence[str], each_row: bool) -> list[BenchInput]:
     return found
 
 
-def _read(source: str) -> Iterator[BenchInput]:
-    if not os.path.exists(source):
-        try:
-            json.loads(source)
-        except (ValueError, RecursionError):
-            raise BenchError(f"--input {source[:80]} is not a file, a folder or valid JSON") from None
-        yield BenchInput("--input", os.fsencode(source), JSON)
+def _in_order(texts: Sequence[str]) -> Iterator[Source]:
+    for text in texts:
+        yield from sorted(find_sources([text]), key=lambda source: source.name.split("/"))
+
+
+def _read(source: Source) -> Iterator[BenchInput]:
+    try:
+        body = source.read(MAX_INPUT_BYTES + 1)
+    except (Unreadable, MissingExtra) as error:
+        raise BenchError(f"cannot read {source.name}: {error}") from None
+    content_type = type_of_file(source.filename) or mimetypes.guess_type(source.filename)[0] or OCTET_STREAM
+    if content_type == JSON_LINES:
+        for number, line in enumerate(body.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+            if line.strip():
+                yield BenchInput(f"{source.name}, line {number}", line, JSON)
         return
-    root = Path(source)
-    for path in _visible_files(root) if root.is_dir() else [root]:
-        try:
-            with path.open("rb") as file:
-                body = file.read(MAX_INPUT_BYTES + 1)
-        except OSError as error:
-            raise BenchError(f"cannot read {path}: {error.strerror}") from None
-        suffix = path.suffix.lower()
-        if suffix in (".jsonl", ".ndjson"):
-            for number, line in enumerate(body.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
-                if line.strip():
-                    yield BenchInput(f"{path}, line {number}", line, JSON)
-        else:
-            guess = _TYPES.get(suffix) or mimetypes.guess_type(path.name)[0]
-            yield BenchInput(str(path), body, guess or "application/octet-stream")
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    whole = BenchInput(source.name, body, content_type)
+    if source.filename == INLINE:
+        whole.value()  # A typing slip is reported before any load is sent.
+    yield whole
 
 
 def _rows(whole: BenchInput) -> Iterator[BenchInput]:
