@@ -170,7 +170,7 @@ def test_an_upload(post):
     ("name", "accept", "given"),
     [
         ("text-to-image", "*/*", "image/jpeg"),
-        ("text-to-image", "application/json, image/avif, image/webp;q=0.1, image/png", "image/webp"),
+        ("text-to-image", "application/json, image/avif, image/webp;q=0.1, image/png", "image/png"),
         ("text-to-image", "image/tiff", "image/tiff"),
         ("text-to-speech", "audio/unheard", "audio/flac"),
         ("text-to-speech", "audio/mpeg", "audio/mpeg"),
