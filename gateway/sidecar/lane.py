@@ -27,6 +27,7 @@ from ..serving.job import CALLER_LEFT, Inference, RequestOptions, submit
 from ..serving.registry import Registry
 from ..wire import rows
 from ..wire.http import Head, Reply
+from ..wire.native import BATCH_HEADER
 from ..wire.rows import Mismatch
 from ..wire.v2.tensors import JSON_LENGTH
 from .dialects import Unmergeable
@@ -43,7 +44,7 @@ _AS_IT_COMES = ReplyForm()
 
 
 class Merging(Protocol):
-    reads = ("content-type", "content-encoding", "accept", "bentoml-is-batch-request", JSON_LENGTH)
+    reads = ("content-type", "content-encoding", "accept", BATCH_HEADER, JSON_LENGTH)
 
     def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
         self.queues = queues = cast(Queues, registry)

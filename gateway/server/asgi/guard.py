@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 import re
 from collections.abc import Callable
 from time import monotonic
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from carpool.handlers.base64_text import decode_base64
 
 from ...errors import HttpError
 from ...serving.job import CALLER_LEFT
@@ -95,7 +96,7 @@ def _with_browser_key(headers: Headers) -> Headers:
     if scheme.lower() != "basic":
         return headers
     try:
-        password = base64.b64decode(encoded).decode().partition(":")[2]
+        password = decode_base64(encoded).decode().partition(":")[2]
     except ValueError:
         return headers
     return {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import io
 import math
 import random
@@ -12,6 +11,8 @@ from typing import Any
 
 import msgspec
 import numpy as np
+
+from carpool.handlers.base64_text import decode_base64
 
 from ...wire.v2.tensors import DTYPES
 from .endpoint import Endpoint
@@ -56,7 +57,7 @@ async def synthetic_inputs(endpoint: Endpoint, specs: Sequence[Spec]) -> tuple[l
     if models and entry is None:
         raise BenchError(f"there is no model {endpoint.model!r}; the server has {', '.join(models)}")
     if entry and (sample := entry.get("sample")):
-        given = BenchInput(_ORIGIN, base64.b64decode(sample["body_base64"]), sample["content_type"])
+        given = BenchInput(_ORIGIN, decode_base64(sample["body_base64"]), sample["content_type"])
         native = endpoint.protocol == "native"
         return list(_variations(given, one_row=not native)), sample.get("query", "") if native else ""
     if entry and all(spec.datatype == "BYTES" for spec in specs):
