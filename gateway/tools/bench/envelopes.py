@@ -12,7 +12,7 @@ import numpy as np
 
 from carpool.handlers.contract import NO_LIMITS
 from carpool.handlers.jsonio import wrap_b64
-from carpool.handlers.media_types import OCTET_STREAM
+from carpool.handlers.media_types import CSV, JSON, OCTET_STREAM
 
 from ...wire import huggingface, mlflow, openai, tfserving
 from ...wire.v2 import rest as v2
@@ -20,7 +20,7 @@ from . import tensors
 from .channel import Flight
 from .endpoint import Endpoint
 from .http import HttpRequest
-from .inputs import CSV, JSON, BenchInput
+from .inputs import BenchInput
 from .results import BenchError
 
 UNFIT = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)

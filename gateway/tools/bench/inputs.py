@@ -13,9 +13,7 @@ import numpy as np
 
 from carpool.handlers.charsets import as_utf8
 from carpool.handlers.errors import BadInput, MissingExtra
-from carpool.handlers.media_types import CSV as CSV
-from carpool.handlers.media_types import JSON as JSON
-from carpool.handlers.media_types import JSON_LINES, NPY, OCTET_STREAM, TEXT
+from carpool.handlers.media_types import CSV, JSON, JSON_LINES, NPY, OCTET_STREAM, TEXT
 from carpool.handlers.tables.csv_records import read_records
 
 from ...client.file_types import type_of_file

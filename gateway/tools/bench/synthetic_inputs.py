@@ -13,10 +13,11 @@ import msgspec
 import numpy as np
 
 from carpool.handlers.base64_text import decode_base64
+from carpool.handlers.media_types import JSON
 
 from ...wire.v2.tensors import DTYPES
 from .endpoint import Endpoint
-from .inputs import JSON, BenchInput, from_value
+from .inputs import BenchInput, from_value
 from .results import BenchError
 from .tensors import Spec
 

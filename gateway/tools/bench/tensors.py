@@ -10,12 +10,13 @@ import numpy as np
 from msgspec import Struct
 
 from carpool.handlers.contract import NO_LIMITS
+from carpool.handlers.media_types import CSV
 from carpool.handlers.tensors import object_array
 
 from ...wire.v2.messages import Input
 from ...wire.v2.rest import write_tensor
 from ...wire.v2.tensors import DTYPES, pack_tensor, read_tensor
-from .inputs import CSV, BenchInput
+from .inputs import BenchInput
 
 _INFERRED = {"b": "BOOL", "i": "INT64", "u": "UINT64", "f": "FP64"}
 

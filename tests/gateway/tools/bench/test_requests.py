@@ -6,9 +6,10 @@ import struct
 
 import pytest
 
+from carpool.handlers.media_types import CSV
 from carpool.tools.bench.endpoint import Endpoint
 from carpool.tools.bench.envelopes import wrap
-from carpool.tools.bench.inputs import CSV, BenchInput, from_value, read_inputs
+from carpool.tools.bench.inputs import BenchInput, from_value, read_inputs
 from carpool.tools.bench.results import BenchError
 from carpool.tools.bench.tensors import Spec
 from tests.gateway.tools.bench.fakes import briefly, echo, fake_server, reply, run_bench
