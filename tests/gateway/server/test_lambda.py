@@ -15,7 +15,7 @@ from PIL import Image
 
 import carpool
 from carpool.errors import StartupError
-from tests.gateway.protocols.hosted.samples import png
+from tests.gateway.protocols.samples import png
 from tests.serving import write
 
 JSON = {"Content-Type": "application/json"}

@@ -7,7 +7,7 @@ from tests.serving import PYTHON, Server
 
 @pytest.fixture(scope="session")
 def hosted(tmp_path_factory):
-    command = [PYTHON, Path(__file__).with_name("models.py")]
+    command = [PYTHON, Path(__file__).with_name("task_models.py")]
     with Server(command, tmp_path_factory.mktemp("hosted")) as server:
         yield server.wait_ready()
 

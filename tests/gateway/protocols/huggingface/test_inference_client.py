@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError, HfHubHTTPError, TextGenerationError
 
-from tests.gateway.protocols.hosted.samples import png, wav
+from tests.gateway.protocols.samples import png, wav
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from tests.gateway.protocols.hosted.samples import png, wav
+from tests.gateway.protocols.samples import png, wav
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "100"))
 PNG, WAV = (base64.b64encode(file).decode() for file in (png(), wav(0.01)))

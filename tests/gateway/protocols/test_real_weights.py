@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError
 
+from tests.gateway.on_threads import on_threads
 from tests.gateway.pretrained.hub import libraries
 from tests.serving import CARPOOL, ROOT, Server, write
 
@@ -38,21 +39,6 @@ MODELS = {
     "whisper": "openai/whisper-tiny",
 }
 TRANSLATOR = '[models.t5]\ntarget = "hf:google-t5/t5-small"\ninit = { task = "translation" }'
-
-# Models on threads: importing torch and transformers costs each worker process far more than its weights.
-LAUNCHER = """
-    import sys
-    from carpool.config.settings import load_settings
-    from carpool.serving.registry import Registry
-    from carpool.protocols.routes import ROUTES
-    from carpool.server.asgi.app import build_app
-    from carpool.server.banner import banner
-    from carpool.server.run import run
-    from carpool.server.service import Service
-
-    settings = load_settings(sys.argv[1:], dict(port=0, max_batch_size=8, timeout_ms=300_000))
-    run(Service(Registry(settings, in_process=True), ROUTES), build_app, banner)
-"""
 
 
 def pretrained(auto_class, name):
@@ -97,7 +83,9 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     tables = [f'[models.{name}]\ntarget = "hf:{repository}"' for name, repository in MODELS.items()]
     config = write(folder, "carpool.toml", "\n".join([*tables, TRANSLATOR]))
-    with started([sys.executable, write(folder, "launch.py", LAUNCHER), config], folder) as server:
+    # Importing torch and transformers would cost each worker process far more than its weights.
+    command = on_threads(sys.executable, config, max_batch_size=8, timeout_ms=300_000)
+    with started(command, folder) as server:
         yield server
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import carpool
-from tests.gateway.protocols.hosted.samples import png
+from tests.gateway.protocols.samples import png
 from tests.serving import serving
 
 SUMMER = "tabular-regression"

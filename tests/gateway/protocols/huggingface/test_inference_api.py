@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.gateway.protocols.hosted.samples import png, wav
+from tests.gateway.protocols.samples import png, wav
 from tests.serving import CARPOOL, serving, write
 
 PNG = base64.b64encode(png()).decode()
