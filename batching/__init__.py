@@ -1,1 +1,65 @@
-"""Internal: queues, sizes, keys, deadlines, cost and bisection. Knows no format and no HTTP."""
+"""Turns single requests into batches. Internal: it knows no data format, no HTTP and no model.
+
+Theory of operation
+===================
+
+A call to a model takes a fixed cost plus a cost for each row. At 10 ms + 0.1 ms a row, fifty requests
+take 505 ms one by one and 15 ms as a batch. So large batches raise throughput, while waiting for a batch
+to fill, or sitting in a long one, adds latency. This package makes that trade from measured call times.
+
+There is one `Batcher` for each model. Its owner gives it `Ticket`s, one for each request, and `Worker`s,
+each of which runs one `Call` at a time. It ends every ticket exactly once: with a result, with a failure,
+or in silence if it was cancelled. All of this happens on one event loop, with no locks.
+
+A request's way
+---------------
+
+    submit -> admission -> queue -> policy -> filling -> worker -> ledger -> succeed
+                  |                              |          |
+               refused                       too late    failed -> isolation -> worker again
+
+1. `admission` refuses a request if the queue is full, or if the backlog would outlast its deadline.
+   A prompt refusal can be retried elsewhere; a late answer only wastes the model's time.
+2. The `ledger` records the ticket and watches its deadline. Every ending goes through it.
+3. The ticket waits in the queue (`waiting`). Only tickets with equal keys may share a call, so each key
+   has a *flow*, and flows take turns. A flow has a first-in, first-out *bucket* for each priority and,
+   if the model pads its inputs, for each class of length.
+4. Workers pull. When one is free, the `scheduler` asks the `policy`, which answers either "ask again at
+   this time" or with a `BatchSpec`: which buckets to draw on, and how much.
+5. `filling` takes those tickets, leaving out any that would miss their deadlines. A request too large
+   for one call is cut into `pieces`.
+6. When the call ends, the next one starts before anybody is answered, so that the model stays busy.
+   The call's time then goes into the `cost` model, on which steps 1, 4 and 5 rely.
+7. If the call fails, `isolation` runs its tickets again in smaller groups until the culprit stands alone.
+
+Re-runs, `warmup` calls and `sequences` (requests that share state in one worker) bypass the policy. Their
+tickets are *held*: they count towards the queue's limits, but stand in no bucket. `states` has the table
+of all the states of a ticket and the moves between them.
+
+Only `batcher` sets timers. The scheduler does what is due and says when it next wants to run, and the
+clock is passed in, so tests and the simulator drive the real code in virtual time.
+
+How large a batch?
+------------------
+
+`curve` fits a line to the median time at each batch size. `cost` finds out what "size" means for this
+model: rows, total length, or rows times the longest. The policy's *cap* on a batch doubles until it meets
+the curve's *ceiling*, where the time for each row rises again (a knee) or the fixed cost no longer
+matters. An occasional *probe* just above or below lets the ceiling move when the model changes.
+Below the cap, a worker takes only its share of the requests, which leaves some for the other workers.
+
+Wait, or start now?
+-------------------
+
+Start now, as a rule: under load the queue fills by itself while the model runs. There are two exceptions,
+and neither waits much longer than one fixed cost, which is all that waiting can save.
+
+- Callers who send again as soon as they are answered. Eight of them fall into two groups of four that
+  take turns for ever, paying the fixed cost twice. The policy measures how many callers return promptly,
+  and if most do, it waits for them. A lone caller is the whole batch, so it never waits.
+- Several workers. If they start together they end together, and whoever arrives just after waits for a
+  whole call. A worker with less than its share waits briefly, which *staggers* the calls.
+
+The first exception is reversed when the *front*, the process that reads and answers requests, is the
+bottleneck. Two groups are then better than one, since the model runs one while the front serves the other.
+"""

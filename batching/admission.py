@@ -12,10 +12,10 @@ from .ticket import Cause, Failure, Ticket
 from .waiting import Flow, Queue, level_of
 
 SHEDDING_SECONDS = 1.0  # How long a refusal marks the model as overloaded.
-SPARE = 0.125  # Of a call, for each of the first two calls ahead.
+SPARE = 0.125  # Of a call, for each of the first two calls in the backlog.
 # Grouped by length, a request overtakes older ones of other lengths. A queue that was kept as short as
 # first come, first served allows would also leave too few of each length to fill a call.
-SURELY_AHEAD = 0.6
+NOT_OVERTAKEN = 0.6
 
 TOO_LATE = Failure(Cause.REFUSED, "the model is too busy to answer before the deadline", retry_after=1.0)
 
@@ -61,41 +61,41 @@ class Admission:
             return self._heavy
         return None
 
-    def judge(self, now: float, ticket: Ticket) -> Failure | None:
+    def check(self, now: float, ticket: Ticket) -> Failure | None:
         failure = self.no_room(ticket.nbytes)
         if failure is None and ticket.sequence is None and self._cost.knows(ticket.key):
             flow = self._queue.flows.get(ticket.key)
-            ahead = self._ahead(flow, ticket.priority) if flow else 0
-            failure = self._too_late(now, ticket.deadline, ahead, ticket.key)
+            backlog = self._backlog(flow, ticket.priority) if flow else 0
+            failure = self._too_late(now, ticket.deadline, backlog, ticket.key)
         if failure is not None:
             self.refused_at = now
         return failure
 
-    def prejudge(self, now: float, deadline: float, nbytes: int, priority: int) -> Failure | None:
-        """Without the key. Other keys' rows may not be ahead of this request, so they prove nothing."""
+    def check_undecoded(self, now: float, deadline: float, nbytes: int, priority: int) -> Failure | None:
+        """Without the key. Other keys' rows may run after this request, so they prove nothing."""
         failure, queue = self.no_room(nbytes), self._queue
         if failure is None and len(queue.flows) == 1 and now - self._many_keys_at > SHEDDING_SECONDS:
             (flow,) = queue.flows.values()
             if self._cost.knows(flow.key):
-                failure = self._too_late(now, deadline, self._ahead(flow, priority), flow.key)
+                failure = self._too_late(now, deadline, self._backlog(flow, priority), flow.key)
         if failure is not None:
             self.refused_at = now
         return failure
 
-    def _ahead(self, flow: Flow, priority: int) -> int:
+    def _backlog(self, flow: Flow, priority: int) -> int:
         """The work that will run before a new request, in average rows."""
         level, rows, padded = level_of(priority), 0, 0
-        for lane in flow.lanes.values():
-            if lane.level <= level:
-                rows += lane.rows
-                padded += lane.rows * lane.longest
-        return int(SURELY_AHEAD * padded / self._cost.row_work) if self._queue.by_length else rows
+        for bucket in flow.buckets.values():
+            if bucket.level <= level:
+                rows += bucket.rows
+                padded += bucket.rows * bucket.longest
+        return int(NOT_OVERTAKEN * padded / self._cost.row_work) if self._queue.by_length else rows
 
-    def _too_late(self, now: float, deadline: float, ahead: int, key: Hashable) -> Failure | None:
+    def _too_late(self, now: float, deadline: float, backlog: int, key: Hashable) -> Failure | None:
         free_at = self._free_at
         if not free_at:
             return None
-        calls, mates = divmod(ahead, self._rows)
+        calls, mates = divmod(backlog, self._rows)
         rounds, worker = divmod(calls, len(free_at))
         if free_at[worker] == -inf and not rounds:
             return None  # An idle worker refuses nothing.

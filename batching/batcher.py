@@ -9,10 +9,11 @@ from math import ceil, inf
 from typing import Any, Protocol
 
 from .admission import SHEDDING_SECONDS
-from .ledger import turn_away
+from .ledger import deliver_failure
 from .limits import Limits, Snapshot
 from .pieces import request_of
-from .scheduler import MakePolicy, Scheduler, default_policy
+from .scheduler import Scheduler
+from .states import RUNNING, still_at
 from .ticket import Cause, Failure, Ticket, Timing
 from .warmup import WarmUp
 from .worker import Worker
@@ -39,7 +40,6 @@ class Batcher:
         limits: Limits,
         on_call: Callable[[Timing], None] | None = None,
         *,
-        policy: MakePolicy = default_policy,
         loop: Loop | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -47,7 +47,7 @@ class Batcher:
         self.overloaded = False
         self._loop: Loop = loop or asyncio.get_running_loop()
         self._clock = clock
-        self._scheduler = scheduler = Scheduler(limits, policy, clock, self._step, on_call)
+        self._scheduler = scheduler = Scheduler(limits, clock, self._step, on_call)
         self._queue, self._ledger, self._admission = scheduler.queue, scheduler.ledger, scheduler.admission
         self._idle = scheduler.idle
         self._max_queue, self._max_bytes = limits.max_queue, limits.max_queue_bytes
@@ -61,7 +61,8 @@ class Batcher:
 
     def submit(self, ticket: Ticket) -> None:
         """Accept a request, or fail it at once."""
-        # This runs for every request, so `Queue.add` and `Ledger.open` are written out here.
+        # `Queue.add`, with its `move`, and `Ledger.open` are written out here. Calling them makes a request
+        # in a batch of 256 cost 1.6 times as much (benchmarks.scheduling_cost). A test compares the two.
         queue, admission, deadline = self._queue, self._admission, ticket.deadline
         if (
             queue.count >= self._max_queue
@@ -70,18 +71,18 @@ class Batcher:
             or ticket.sequence is not None
         ) and not self._admit(ticket):
             return
-        lane = queue.plain.get(ticket.key)
-        if lane is None or ticket.priority or queue.by_length:
-            lane = queue.lane_for(ticket)
-        lane.tickets.append(ticket)
-        ticket._place = lane
-        lane.count += 1
-        lane.rows += ticket.rows
+        bucket = queue.default_buckets.get(ticket.key)
+        if bucket is None or ticket.priority or queue.by_length:
+            bucket = queue.bucket_for(ticket)
+        bucket.tickets.append(ticket)
+        ticket._place = bucket
+        bucket.count += 1
+        bucket.rows += ticket.rows
         queue.count += 1
         queue.rows += ticket.rows
         queue.nbytes += ticket.nbytes
-        if ticket.arrival < queue.mark:
-            queue.before_mark += 1
+        if ticket.arrival < queue.return_by:
+            queue.returned += 1
         ledger = self._ledger
         ledger.unsorted.add(ticket)
         if deadline < ledger.due:
@@ -101,7 +102,7 @@ class Batcher:
 
     def refusal(self, now: float, deadline: float, nbytes: int, priority: int = 0) -> Failure | None:
         """The refusal that such a request would get, if that is clear before its body is decoded."""
-        return self._closed or self._admission.prejudge(now, deadline, nbytes, priority)
+        return self._closed or self._admission.check_undecoded(now, deadline, nbytes, priority)
 
     def add_worker(self, worker: Worker, restart_seconds: float = 0.0) -> None:
         self._scheduler.add_worker(worker, restart_seconds)
@@ -133,13 +134,13 @@ class Batcher:
             return
         drained = asyncio.get_running_loop().create_future()
         self._drained.append(drained)
-        self._scheduler.hurry = True
+        self._scheduler.draining = True
         self._step_soon()
         try:
             await drained
         finally:
             self._drained.remove(drained)
-            self._scheduler.hurry = bool(self._drained)
+            self._scheduler.draining = bool(self._drained)
 
     def close(self, failure: Failure) -> None:
         """Fail every ticket that is left, and all that come later."""
@@ -184,14 +185,14 @@ class Batcher:
 
     def _running(self) -> set[Ticket]:
         calls = self._scheduler.calls.values()
-        return {request_of(t) for call in calls for t in call.tickets if t._place is not None}
+        return {request_of(t) for call in calls for t in still_at(RUNNING, call.tickets)}
 
     def _admit(self, ticket: Ticket) -> bool:
         """The closer look. False if the ticket has been dealt with here."""
         if self._idle and self._step_is_due and self._admission.no_room(ticket.nbytes):
             self._step()  # A free worker makes room.
         now = self._clock()
-        failure = self._closed or self._outage or self._admission.judge(now, ticket)
+        failure = self._closed or self._outage or self._admission.check(now, ticket)
         if failure is not None:
             self.overloaded = True
         elif ticket.sequence is None:
@@ -205,7 +206,7 @@ class Batcher:
             self._ledger.open(ticket)
             self._step_soon()
         else:
-            turn_away(ticket, failure)
+            deliver_failure(ticket, failure)
         return False
 
     def _step_soon(self) -> None:

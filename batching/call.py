@@ -2,54 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from .cost import Size
-from .ledger import Ledger, log
+from .ledger import log
 from .pieces import request_of
+from .states import has_ended
 from .ticket import Cause, Failure, Ticket, Timing
 from .worker import Fault, Trouble, Worker
 
+if TYPE_CHECKING:
+    from .scheduler import Scheduler
 
-class Kind(Enum):
+
+class CallKind(Enum):
     FRESH = "fresh"
     RERUN = "re-run"
     SEQUENCE = "sequence"
     WARM_UP = "warm-up"
 
 
-class Owner(Protocol):
-    ledger: Ledger
-    clock: Callable[[], float]
-
-    def finished(self, call: RunningCall, results: Sequence[Any], rows: int | None) -> None: ...
-
-    def failed(self, call: RunningCall, fault: Fault) -> None: ...
-
-
 class RunningCall:
-    __slots__ = (
-        "_owner",
-        "expected_end",
-        "heard_at",
-        "key",
-        "kind",
-        "over",
-        "payloads",
-        "restart_seconds",
-        "size",
-        "started",
-        "streamed",
-        "tickets",
-        "worker",
-    )
-
     def __init__(
-        self, owner: Owner, worker: Worker, tickets: list[Ticket], kind: Kind, size: Size, now: float
+        self,
+        scheduler: Scheduler,
+        worker: Worker,
+        tickets: list[Ticket],
+        kind: CallKind,
+        size: Size,
+        now: float,
     ) -> None:
-        self._owner, self.worker, self.tickets, self.kind, self.size = owner, worker, tickets, kind, size
+        self._scheduler, self.worker = scheduler, worker
+        self.tickets, self.kind, self.size = tickets, kind, size
         self.key = tickets[0].key
         self.payloads = [ticket.payload for ticket in tickets]
         self.started = self.heard_at = self.expected_end = now
@@ -61,7 +47,7 @@ class RunningCall:
             return
         if len(results) == len(self.tickets):
             self.over = True
-            self._owner.finished(self, results, rows)
+            self._scheduler.finished(self, results, rows)
             return
         message = f"the model gave {len(results)} results for {len(self.tickets)} requests"
         log.error(message)
@@ -70,14 +56,14 @@ class RunningCall:
     def fail(self, fault: Fault) -> None:
         if not self.over:
             self.over = True
-            self._owner.failed(self, fault)
+            self._scheduler.failed(self, fault)
 
     def emit(self, index: int, chunk: Any) -> None:
         if self.over:
             return
-        self.heard_at, self.streamed = self._owner.clock(), True
+        self.heard_at, self.streamed = self._scheduler.clock(), True
         ticket = self.tickets[index]
-        if ticket._place is None:
+        if has_ended(ticket):
             return
         request = request_of(ticket)
         if request._chunk_timeout is None:
@@ -88,13 +74,13 @@ class RunningCall:
         except Exception:
             log.exception("could not deliver a chunk")
             # A stream with a hole in it would be a wrong answer.
-            self._owner.ledger.fail(ticket, Failure(Cause.MODEL, "a chunk could not be delivered"))
+            self._scheduler.ledger.fail(ticket, Failure(Cause.MODEL, "a chunk could not be delivered"))
 
     def settle(self, index: int, result: Any) -> None:
         if not self.over:
             self.streamed = True
-            timing = Timing(self.size[0], self.started, self._owner.clock())
-            self._owner.ledger.answer([self.tickets[index]], [result], timing)
+            timing = Timing(self.size[0], self.started, self._scheduler.clock())
+            self._scheduler.ledger.answer([self.tickets[index]], [result], timing)
 
     def wanted(self) -> bool:
-        return not self.over and any(ticket._place is not None for ticket in self.tickets)
+        return not self.over and not all(map(has_ended, self.tickets))

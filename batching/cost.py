@@ -14,7 +14,7 @@ ENOUGH_MIXED = 4
 KEYS_KEPT = 256
 CLEARLY_CHEAPER = 0.6
 FAR_CHEAPER = 1 / 3
-MOST_PASSED_OVER = 32  # Calls in a row of keys whose cost is far from the curve's.
+MOST_SKIPPED = 32  # Calls in a row of keys whose cost is far from the curve's.
 BUSY_KEY_GAP = 8  # Calls. A far dearer key takes the curve over if two of its calls are this close.
 
 Size = tuple[int, int, int]  # A call's work by each Measure.
@@ -40,14 +40,14 @@ class Cost:
         self._calls = 0
         self._samples: dict[tuple[int, int, bool], deque[Timed]] = {}
         self._last_calls: dict[Hashable, Timed] = {}  # By key, the least recent first.
-        self._lesson: Timed | None = None  # The last call that the curve was to learn from.
-        self._lesson_key: Hashable = None
-        self._passed_over, self._since_dearer = 0, BUSY_KEY_GAP
+        self._reference: Timed | None = None  # The last call that the curve was to learn from.
+        self._reference_key: Hashable = None
+        self._skipped, self._since_dearer = 0, BUSY_KEY_GAP
 
     @property
     def trusted(self) -> bool:
         """Whether predictions are good enough to refuse a request on."""
-        return self.curve.reach > 0 and not self.streams
+        return self.curve.largest_known > 0 and not self.streams
 
     def of_rows(self, rows: float) -> float:
         curve = self.curve
@@ -63,18 +63,18 @@ class Cost:
             del last_calls[next(iter(last_calls))]
         last_calls[key] = call
         self._since_dearer += 1
-        if key != self._lesson_key and self._lesson and not self._fits_in(self._lesson, call):
-            self._passed_over += 1
+        if key != self._reference_key and self._reference and not self._fits_in(self._reference, call):
+            self._skipped += 1
             return False
-        self._lesson_key, self._lesson, self._passed_over = key, call, 0
+        self._reference_key, self._reference, self._skipped = key, call, 0
         return True
 
-    def _fits_in(self, lesson: Timed, call: Timed) -> bool:
+    def _fits_in(self, reference: Timed, call: Timed) -> bool:
         """The curve follows the dearest busy key: a cheap key's small calls would pass for its best size."""
-        if self._passed_over >= MOST_PASSED_OVER:
+        if self._skipped >= MOST_SKIPPED:
             return True
-        if not self._is_far_cheaper(lesson, call):
-            return not self._is_far_cheaper(call, lesson)
+        if not self._is_far_cheaper(reference, call):
+            return not self._is_far_cheaper(call, reference)
         busy, self._since_dearer = self._since_dearer <= BUSY_KEY_GAP, 0
         if busy:
             self._samples.clear()
@@ -116,7 +116,7 @@ class Cost:
             if mixed and self.measure is Measure.PADDED and self.trusted:
                 expected = self.curve.predict(padded)
                 if min(seconds, expected) > 2 * self.curve.predict(total):
-                    self.mixed_calls += ENOUGH_MIXED  # The padding was plainly paid for.
+                    self.mixed_calls += ENOUGH_MIXED  # The padding was plainly paid for: no more trials.
             # Kept by shape, so that a steady load cannot push out the calls that tell measures apart.
             shape = (rows.bit_length(), (padded // rows).bit_length(), mixed)
             self._samples.setdefault(shape, deque(maxlen=3)).append((size, max(seconds, 1e-6)))
@@ -156,6 +156,5 @@ class Cost:
 
 def _misfit(samples: list[Timed], measure: Measure) -> float:
     fixed, slope = fit_line([(size[measure], seconds, 1.0) for size, seconds in samples])
-    return sum(abs(log(seconds / (fixed + slope * size[measure]))) for size, seconds in samples) / len(
-        samples
-    )
+    errors = [abs(log(seconds / (fixed + slope * size[measure]))) for size, seconds in samples]
+    return sum(errors) / len(errors)

@@ -12,13 +12,13 @@ SOLID = 3  # Samples after which a bin is believed.
 KNEE = 1.15  # The largest calls are this much dearer per unit than the best: stop at the best.
 AMORTIZED = 24  # Work that takes this many times the fixed cost gains little from growing.
 LEAST_OVERHEAD = 5e-5  # What a call costs the front, even if the fit finds nothing.
-DRIFT = 1.3
-MISFIT = 2.0
-APART = 1.9
-DRIFT_RUN = 6
+DRIFT = 1.3  # A call this far from others of its size is a surprise.
+MISFIT = 2.0  # A call this far from the fitted line is a surprise even at a new size.
+APART = 1.9  # The least ratio of two sizes that gives a slope.
+DRIFT_RUN = 6  # Surprises in a row that mean the model's speed has changed.
 NOTICEABLE = 1e-3  # Seconds. Calls are not made smaller to save less than this.
 PAUSE = 0.02  # What a busy machine may add to any call. A few timings cannot tell that from the model's cost.
-SEASONED = 32 * PAUSE  # Seconds of calls after which they can. A call counts for a pause at most.
+ENOUGH_TIMED = 32 * PAUSE  # Seconds of calls after which they can. A call counts for a pause at most.
 FORGET_AFTER = 1024  # Calls. Sizes beyond the knee are then tried again.
 
 
@@ -56,7 +56,8 @@ class _Bin:
         self.work, self.rate = median_low(self.works), median_low(self.rates)
 
     def restart(self, rate: float, *, guessed: bool) -> None:
-        count, self.guessed = 1 if guessed else min(len(self.rates), SOLID), guessed
+        self.guessed = guessed
+        count = 1 if guessed else min(len(self.rates), SOLID)
         self.rates.clear()
         self.rates.extend([rate] * count)
         self.rate = rate
@@ -67,13 +68,13 @@ class Curve:
         self.per_call = 0.0
         self.per_unit = 0.0
         self.margin = 1.0  # Nearly all calls end within this multiple of their prediction.
-        self.reach = 0.0  # The most work in a solid bin.
+        self.largest_known = 0.0  # The most work in a solid bin.
         self.ceiling = inf  # The work beyond which calls are known not to pay.
         self._bins: dict[int, _Bin] = {}
         self._errors: deque[float] = deque(maxlen=64)
         self._surprises: list[float] = []
         self._calls = self._fitted_at = 0
-        self._experience = self._unfitted_seconds = 0.0
+        self._timed_seconds = self._unfitted_seconds = 0.0
 
     def predict(self, work: float) -> float:
         return self.per_call + self.per_unit * work
@@ -81,7 +82,7 @@ class Curve:
     @property
     def resolution(self) -> float:
         """The least saving, in seconds, that is worth a smaller call and can be believed."""
-        return NOTICEABLE if self._experience >= SEASONED else PAUSE
+        return NOTICEABLE if self._timed_seconds >= ENOUGH_TIMED else PAUSE
 
     def is_solid(self, work: float) -> bool:
         found = self._bins.get(round(BINS_PER_DOUBLING * log2(work)))
@@ -95,17 +96,17 @@ class Curve:
         seconds = max(seconds, 1e-6)
         self._calls += 1
         self._unfitted_seconds += seconds
-        self._experience += min(seconds, PAUSE)
+        self._timed_seconds += min(seconds, PAUSE)
         index = round(BINS_PER_DOUBLING * log2(work))
         found = self._bins.get(index)
         if found is None or found.guessed:
             found = self._bins[index] = _Bin()
         young = len(found.rates) < SOLID
         surprise = 1.0 if young else seconds / (work * found.rate)
-        if self.reach and work <= 1.25 * self.ceiling:
+        if self.largest_known and work <= 1.25 * self.ceiling:
             self._errors.append(error := seconds / self.predict(work))
             # A changed speed changes the sizes in use, and new sizes have no past to differ from.
-            if work <= self.reach and not 1 / MISFIT < error < MISFIT:
+            if work <= self.largest_known and not 1 / MISFIT < error < MISFIT:
                 surprise = error
         found.works.append(work)
         found.rates.append(seconds / work)
@@ -149,11 +150,12 @@ class Curve:
         if sloped:  # The curve's shape may have changed with its speed.
             self._bins = {index: b for index, b in self._bins.items() if not b.guessed}
             bins = [b for b in bins if not b.guessed]
-        self.reach, self.ceiling = solid[-1].work if solid else 0.0, inf
+        self.largest_known, self.ceiling = 0.0, inf
         if solid:
+            self.largest_known = solid[-1].work
             longest = [b.work * b.rate for b in solid[-2:]]
             if len(longest) == 2 and longest[1] > PAUSE and longest[0] > PAUSE / 4:  # More than pauses.
-                self._experience = SEASONED
+                self._timed_seconds = ENOUGH_TIMED
             best = min(solid, key=lambda b: b.rate)
             if solid[-1].rate > KNEE * best.rate:
                 self.ceiling = best.work

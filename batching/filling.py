@@ -1,11 +1,11 @@
-"""Turns a policy's order into a batch that fits its limits and its requests' deadlines."""
+"""Turns a policy's choice into a batch that fits its limits and its requests' deadlines."""
 
 from __future__ import annotations
 
 from math import inf
 
 from .cost import Cost, Size
-from .policy import Order
+from .policy import BatchSpec
 from .ticket import Ticket
 from .waiting import Queue
 
@@ -24,42 +24,40 @@ def size_of(tickets: list[Ticket]) -> Size:
     return rows, max(total, rows), rows * (longest or 1)
 
 
-def fill(order: Order, max_padded: float) -> list[Ticket]:
+def fill(spec: BatchSpec, max_padded: float) -> list[Ticket]:
     batch: list[Ticket] = []
-    padded = min(order.padded, max_padded)
+    padded = min(spec.padded, max_padded)
     rows = longest = 0
-    most = order.lead or order.requests
-    for lane in order.lanes:
-        if not lane.count:
+    most = spec.from_first or spec.requests
+    for bucket in spec.buckets:
+        if not bucket.count:
             continue
         if padded == inf:
-            rows += lane.take(batch, order.rows - rows, most - len(batch))
+            rows += bucket.take(batch, spec.rows - rows, most - len(batch))
         else:
             # Each length may lower the number of rows that fit, so look before taking.
             count, fitting = 0, rows
-            for ticket in lane.tickets:
-                if ticket._place is not lane:
-                    continue
+            for ticket in bucket:
                 grown, length = fitting + ticket.rows, max(longest, ticket.length)
                 held = len(batch) + count
-                if held and (held >= most or grown > order.rows or grown * length > padded):
+                if held and (held >= most or grown > spec.rows or grown * length > padded):
                     break
                 count, fitting, longest = count + 1, grown, length
-            rows += lane.take(batch, fitting - rows, count)
-        most = order.requests
+            rows += bucket.take(batch, fitting - rows, count)
+        most = spec.requests
     return batch
 
 
 def fill_in_time(
-    now: float, order: Order, queue: Queue, cost: Cost, max_padded: float
+    now: float, spec: BatchSpec, queue: Queue, cost: Cost, max_padded: float
 ) -> tuple[list[Ticket], list[Ticket]]:
     """A batch whose requests outlive its call, and the requests that were passed over as too late for it.
 
     Sizing a call for its most urgent request collapses under overload: the calls shrink, so the next
     request is more urgent still. That is done only when the others can afford it.
     """
-    batch = fill(order, max_padded)
-    discount = cost.discount(order.flow.key)
+    batch = fill(spec, max_padded)
+    discount = cost.discount(spec.flow.key)
     scale = cost.curve.margin * discount
     end = now + scale * cost.of_size(size_of(batch)) + DELIVERY
     urgent = [ticket for ticket in batch if ticket.deadline < end]
@@ -67,17 +65,17 @@ def fill_in_time(
         return batch, []
     patient = [ticket for ticket in batch if ticket.deadline >= end]
     if patient:
-        rescued = _largest_in_time(now, urgent, order.rows, cost, scale)
-        backlog = discount * cost.of_rows(order.rows) * queue.rows / order.rows
+        rescued = _largest_in_time(now, urgent, spec.rows, cost, scale)
+        backlog = discount * cost.of_rows(spec.rows) * queue.rows / spec.rows
         if rescued and min(t.deadline for t in patient) > end + 2 * (end - now) + backlog:
             queue.put_back(patient)
             return rescued, _without(urgent, rescued)
 
     wanted = len(batch)
-    while len(patient) < wanted and (more := fill(order, max_padded)):
+    while len(patient) < wanted and (more := fill(spec, max_padded)):
         for ticket in more:
             (urgent if ticket.deadline < end else patient).append(ticket)
-    rows, padded = order.rows, min(order.padded, max_padded)
+    rows, padded = spec.rows, min(spec.padded, max_padded)
     chosen = _prefix(patient[:wanted], rows, padded)
     if len(patient) < wanted:
         candidates = _prefix(sorted(patient + urgent, key=lambda t: -t.deadline)[:wanted], rows, padded)

@@ -9,6 +9,7 @@ from random import Random
 from .filling import size_of
 from .limits import Limits
 from .pieces import request_of
+from .states import RUNNING, still_at
 from .ticket import Cause, Failure, Ticket
 from .waiting import Queue
 from .worker import Fault, Trouble
@@ -86,8 +87,7 @@ class Isolation:
         for group in reversed(groups):
             if group:
                 self.groups.appendleft(group)
-                for ticket in group:
-                    self._queue.hold(ticket)
+                self._queue.hold(group)
 
     def failed(
         self,
@@ -107,18 +107,18 @@ class Isolation:
         A `quick` failure took far less time than any success.
         """
         lethal = fault.trouble is Trouble.DIED
-        price = PRICE_BAD_INPUT if fault.failure.cause is Cause.BAD_INPUT else PRICE_ERROR
-        price = PRICE_WORKER if lethal else price
+        price = _price(fault)
         if now - self._failed_at > RESTORED_AFTER + lost_seconds and not rerun:
             self.succeeded()
         self._failed_at = now
         if not rerun and not self.groups:
             self._quick_errors = True
         self._quick_errors &= not lethal and fault.trouble is Trouble.ERROR and (quick or not rerun)
-        live = [ticket for ticket in tickets if ticket._place is not None]
+        live = still_at(RUNNING, tickets)
         suspects = [ticket for ticket in live if self._may_rerun(ticket)]
-        if len(tickets) > 1:
+        if len(tickets) > 1 or rerun:
             self._streak += 4 if lethal else 1
+        if len(tickets) > 1:
             if not rerun:
                 self._budget = max(self._budget, PROBES_WHEN_SPENT * price)
             parts = _parts(len(suspects), lost_seconds, call_seconds) if lethal else 2
@@ -127,7 +127,6 @@ class Isolation:
             return [(ticket, SHARED) for ticket in live if not self._may_rerun(ticket)]
 
         if rerun:
-            self._streak += 4 if lethal else 1
             self._budget -= PRICE_ERROR if tickets[0]._strikes else price
         if suspects and self._budget > 0 and not stuck and _deserves_another(tickets[0], fault, lost_seconds):
             self.again([suspects])
@@ -150,6 +149,12 @@ class Isolation:
 
     def _may_rerun(self, ticket: Ticket) -> bool:
         return self._limits.isolate and ticket.sequence is None and request_of(ticket)._chunk_timeout is None
+
+
+def _price(fault: Fault) -> int:
+    if fault.trouble is Trouble.DIED:
+        return PRICE_WORKER
+    return PRICE_BAD_INPUT if fault.failure.cause is Cause.BAD_INPUT else PRICE_ERROR
 
 
 def _deserves_another(ticket: Ticket, fault: Fault, restart_seconds: float) -> bool:

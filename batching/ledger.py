@@ -8,6 +8,7 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Any
 
+from .states import ENDED, NEW, end_in_turn, move
 from .ticket import Cause, Failure, Ticket, Timing
 
 log = logging.getLogger("carpool.batching")
@@ -35,11 +36,11 @@ class Ledger:
         self.due = min(self.due, ticket.deadline)
 
     def drop(self, ticket: Ticket) -> bool:
-        """End a ticket without a word. False if it had ended."""
+        """End a ticket without a word. False if it was not open."""
         place = ticket._place
-        if place is None:
+        if place is NEW or place is ENDED:
             return False
-        ticket._place = None
+        move((ticket,), ENDED)
         self.unsorted.discard(ticket)
         self._sorted.pop(id(ticket), None)
         place.release(ticket)
@@ -47,18 +48,17 @@ class Ledger:
 
     def fail(self, ticket: Ticket, failure: Failure) -> None:
         if self.drop(ticket):
-            turn_away(ticket, failure)
+            deliver_failure(ticket, failure)
 
     def answer(self, tickets: Sequence[Ticket], results: Sequence[Any], timing: Timing) -> None:
         """End running tickets."""
-        discard, by_id = self.unsorted.discard, self._sorted
-        for ticket, result in zip(tickets, results, strict=True):
-            if ticket._place is None:
+        self.unsorted.difference_update(tickets)
+        if self._sorted:
+            for number in map(id, tickets):
+                self._sorted.pop(number, None)
+        for ticket, result in zip(end_in_turn(tickets), results, strict=True):
+            if ticket is None:
                 continue
-            ticket._place = None
-            discard(ticket)
-            if by_id:
-                by_id.pop(id(ticket), None)
             try:
                 if type(result) is Failure:
                     ticket.fail(result)
@@ -90,7 +90,7 @@ class Ledger:
             self.fail(ticket, EXPIRED)
 
 
-def turn_away(ticket: Ticket, failure: Failure) -> None:
+def deliver_failure(ticket: Ticket, failure: Failure) -> None:
     try:
         ticket.fail(failure)
     except Exception:

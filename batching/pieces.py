@@ -5,45 +5,46 @@ from __future__ import annotations
 from typing import Any
 
 from .ledger import Ledger, log
+from .states import RUNNING, Place, State, move
 from .ticket import Cause, Failure, Parts, Ticket, Timing
-from .waiting import RUNNING
 
 UNCUT = Failure(Cause.MODEL, "the request has more rows than one call may hold, and could not be split")
 
 
 class Piece(Ticket, eq=False, kw_only=True):
-    whole: Whole
+    split: SplitRequest
     start: int
 
     def succeed(self, result: Any, timing: Timing) -> None:
-        self.whole.collect(self, result, timing)
+        self.split.collect(self, result, timing)
 
     def fail(self, failure: Failure) -> None:
-        self.whole.ledger.fail(self.whole.ticket, failure)
+        self.split.ledger.fail(self.split.ticket, failure)
 
     def cut(self, start: int, stop: int) -> Any:
-        return self.whole.ticket.cut(self.start + start, self.start + stop)
+        return self.split.ticket.cut(self.start + start, self.start + stop)
 
     def emit(self, chunk: Any, start: int) -> None:
-        self.whole.ticket.emit(chunk, self.start + start)
+        self.split.ticket.emit(chunk, self.start + start)
 
 
 def request_of(ticket: Ticket) -> Ticket:
     while isinstance(ticket, Piece):
-        ticket = ticket.whole.ticket
+        ticket = ticket.split.ticket
     return ticket
 
 
-class Whole:
+class SplitRequest(Place):
     """A ticket being cut. One piece waits at a time, so that other requests run in between."""
 
     def __init__(self, ticket: Ticket, ledger: Ledger) -> None:
+        super().__init__(State.SPLIT)
         self.ticket, self.ledger = ticket, ledger
         self.newest: Piece | None = None  # The next piece is cut when this one starts.
         self._next_row = 0
         self._open: set[Piece] = set()
         self._results: dict[int, Any] = {}
-        ticket._place = self
+        move((ticket,), self)
 
     def cut(self, rows: int) -> Piece | None:
         ticket, start = self.ticket, self._next_row
@@ -66,10 +67,10 @@ class Whole:
             ticket.nbytes,  # All of them stay in memory while a piece waits.
             ticket.length,
             ticket.priority,
-            _place=RUNNING,
-            whole=self,
+            split=self,
             start=start,
         )
+        move((self.newest,), RUNNING)
         self._open.add(self.newest)
         return self.newest
 

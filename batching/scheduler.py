@@ -8,35 +8,29 @@ from math import inf
 from typing import Any
 
 from .admission import TOO_LATE, Admission
-from .call import Kind, RunningCall
+from .call import CallKind, RunningCall
 from .cost import Cost
 from .filling import DELIVERY, fill, fill_in_time, size_of
 from .isolation import Isolation, RowCap
 from .ledger import Ledger, log
 from .limits import Limits
-from .pieces import Piece, Whole
-from .policy import Adaptive, FixedWindow, Policy, Pool
+from .pieces import Piece, SplitRequest
+from .policy import Capacity, make_policy
 from .sequences import LOST, Sequences
+from .states import RUNNING, has_ended, still_at
 from .ticket import Cause, Failure, Ticket, Timing
-from .waiting import RUNNING, Queue
+from .waiting import Queue
 from .worker import Fault, Trouble, Worker
 
-FIRST_REST, LONGEST_REST = 0.005, 0.5  # For a worker that was unavailable, doubling.
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.005, 0.5  # For a worker that was unavailable, doubling.
 
 NOT_STARTED = Fault(Trouble.ERROR, Failure(Cause.MODEL, "the request could not be passed to the model"))
-
-MakePolicy = Callable[[Limits, Cost], Policy]
-
-
-def default_policy(limits: Limits, cost: Cost) -> Policy:
-    return Adaptive(limits, cost) if limits.max_wait is None else FixedWindow(limits.max_wait, cost)
 
 
 class Scheduler:
     def __init__(
         self,
         limits: Limits,
-        make_policy: MakePolicy,
         clock: Callable[[], float],
         advance: Callable[[], None],
         on_call: Callable[[Timing], None] | None,
@@ -52,14 +46,14 @@ class Scheduler:
         self.workers: dict[Worker, float] = {}  # With the time that a restart takes.
         self.idle: list[Worker] = []
         self.calls: dict[Worker, RunningCall] = {}
-        self.trials: deque[tuple[Worker | None, list[Ticket]]] = deque()  # Warm-up calls, and for whom.
-        self.hurry = False
+        self.warm_ups: deque[tuple[Worker | None, list[Ticket]]] = deque()  # Warm-up calls, and for whom.
+        self.draining = False
         self.retries = 0
         self.queue_delay = 0.0
         self._max_padded = limits.max_padded_size or inf
         self._running = 0
-        self._rests: dict[Worker, tuple[float, float]] = {}  # Until when, and for how long.
-        self._last_kind: dict[Worker, Kind] = {}
+        self._backoffs: dict[Worker, tuple[float, float]] = {}  # Until when, and for how long.
+        self._last_kind: dict[Worker, CallKind] = {}
         self._cutting = False
         self._wake = inf
 
@@ -73,7 +67,7 @@ class Scheduler:
             return
         if worker in self.idle:
             self.idle.remove(worker)
-        self._rests.pop(worker, None)
+        self._backoffs.pop(worker, None)
         self._last_kind.pop(worker, None)
         for ticket in self.sequences.lose(worker):
             self.ledger.fail(ticket, LOST)
@@ -85,7 +79,7 @@ class Scheduler:
         timeout = self.limits.call_timeout
         if self.calls:
             for call in [call for call in self.calls.values() if now >= call.heard_at + timeout]:
-                self._take_back(call)
+                self._time_out(call)
         self._wake = inf
         while self.idle and self.queue.count and self._start_one(now):
             pass
@@ -98,41 +92,43 @@ class Scheduler:
     def finished(self, call: RunningCall, results: Sequence[Any], rows: int | None) -> None:
         timing = self._end(call, rows)
         now, tickets = timing.ended, call.tickets
-        self._rests.pop(call.worker, None)
+        self._backoffs.pop(call.worker, None)
         self.cap.fitted(now, timing.rows)
         self.cost.streams |= call.streamed
         worked = any(type(result) is not Failure for result in results)
         if worked:
             self.isolation.succeeded()
-        telling = timing.rows == call.size[0] and self.cost.timed(call.key, call.size, now - call.started)
-        if call.kind is Kind.SEQUENCE:
+        representative = timing.rows == call.size[0] and self.cost.timed(
+            call.key, call.size, now - call.started
+        )
+        if call.kind is CallKind.SEQUENCE:
             self.sequences.ran(tickets)
-        elif call.kind is Kind.FRESH:
+        elif call.kind is CallKind.FRESH:
             callers = sum(type(t) is not Piece for t in tickets) if self._cutting else len(tickets)
-            self.policy.call_ended(now, self.queue, self._pool(), call.key, callers)
+            self.policy.call_ended(now, self.queue, self._capacity(), call.key, callers)
         if self.queue.count:
             self._advance()  # The model works on the next batch while this one is answered.
         answering_from = self.clock()
         self.ledger.answer(tickets, results, timing)
         # Even if every caller's deadline has passed: that call has the most to teach.
-        if worked and telling and call.kind is not Kind.WARM_UP and not call.streamed:
+        if worked and representative and call.kind is not CallKind.WARM_UP and not call.streamed:
             self.policy.learn(call.size, now - call.started, self.clock() - answering_from)
         self._report(call, timing)
-        if self.idle or self.hurry:
+        if self.idle or self.draining:
             self._advance()
 
     def failed(self, call: RunningCall, fault: Fault, *, stuck: bool = False) -> None:
         timing = self._end(call, None)
-        now, tickets, rerun = timing.ended, call.tickets, call.kind is Kind.RERUN
+        now, tickets, rerun = timing.ended, call.tickets, call.kind is CallKind.RERUN
         if fault.trouble is Trouble.UNAVAILABLE:
             self._postpone(now, call)
             self._advance()
             return
         if fault.trouble is Trouble.TOO_LARGE:
             self.cap.too_large(now, timing.rows, rerun=rerun)
-        if call.kind is Kind.SEQUENCE:
+        if call.kind is CallKind.SEQUENCE:
             self.sequences.ran(tickets)
-        if call.kind is Kind.WARM_UP:
+        if call.kind is CallKind.WARM_UP:
             verdicts = [(ticket, fault.failure) for ticket in tickets]
         else:
             seconds = now - call.started
@@ -151,13 +147,17 @@ class Scheduler:
         self._report(call, timing)
         self._advance()
 
-    def _pool(self) -> Pool:
-        return Pool(len(self.workers), self._running, self.cap.rows, self.hurry)
+    def _capacity(self) -> Capacity:
+        return Capacity(len(self.workers), self._running, self.cap.rows, self.draining)
+
+    def _usable_at(self, worker: Worker) -> float:
+        until, _ = self._backoffs.get(worker, (-inf, 0.0))
+        return until
 
     def _start_one(self, now: float) -> bool:
         """False if no free worker has anything to do now."""
         for worker in reversed(self.idle):  # The last one used has the warmest caches.
-            if self._rests and (until := self._rests.get(worker, (now,))[0]) > now:
+            if self._backoffs and (until := self._usable_at(worker)) > now:
                 self._wake = min(self._wake, until)
             elif (
                 (self.queue.held and self._start_held(now, worker, after_fresh=False))
@@ -168,44 +168,45 @@ class Scheduler:
         return False
 
     def _start_held(self, now: float, worker: Worker, *, after_fresh: bool) -> bool:
-        for trial in self.trials:
-            if trial[0] is worker or trial[0] not in self.workers:
-                self.trials.remove(trial)
-                return self._start(now, worker, self.queue.resume(trial[1]), Kind.WARM_UP)
+        for warm_up in self.warm_ups:
+            meant_for, tickets = warm_up
+            if meant_for is worker or meant_for not in self.workers:
+                self.warm_ups.remove(warm_up)
+                return self._start(now, worker, self.queue.resume(tickets), CallKind.WARM_UP)
         # Sequences take turns with other work.
-        if self.sequences.ready and (after_fresh or self._last_kind.get(worker) is not Kind.SEQUENCE):
-            free = [other for other in self.idle if self._rests.get(other, (now,))[0] <= now]
+        if self.sequences.ready and (after_fresh or self._last_kind.get(worker) is not CallKind.SEQUENCE):
+            free = [other for other in self.idle if self._usable_at(other) <= now]
             if batch := self.sequences.take(worker, free, self.cap.rows, self._max_padded):
-                return self._start(now, worker, batch, Kind.SEQUENCE)
+                return self._start(now, worker, batch, CallKind.SEQUENCE)
         if batch := self.isolation.next_group():
             count, rows = 1, batch[0].rows
             while count < len(batch) and (rows := rows + batch[count].rows) <= self.cap.rows:
                 count += 1
             self.isolation.again([batch[count:]])
-            return self._start(now, worker, batch[:count], Kind.RERUN)
+            return self._start(now, worker, batch[:count], CallKind.RERUN)
         return False
 
     def _start_fresh(self, now: float, worker: Worker) -> bool:
         queue, cost = self.queue, self.cost
-        order = self.policy.decide(now, queue, self._pool())
-        if isinstance(order, float):
-            self._wake = min(self._wake, order)
+        spec = self.policy.decide(now, queue, self._capacity())
+        if isinstance(spec, float):
+            self._wake = min(self._wake, spec)
             return False
-        queue.end_turn(order.flow, order.level)
+        queue.end_turn(spec.flow, spec.level)
         late: list[Ticket] = []
-        if cost.trusted and self.ledger.due < now + 4 * cost.of_rows(order.rows) + DELIVERY:
-            batch, late = fill_in_time(now, order, queue, cost, self._max_padded)
+        if cost.trusted and self.ledger.due < now + 4 * cost.of_rows(spec.rows) + DELIVERY:
+            batch, late = fill_in_time(now, spec, queue, cost, self._max_padded)
         else:
-            batch = fill(order, self._max_padded)
+            batch = fill(spec, self._max_padded)
         self.queue_delay += 0.2 * (now - batch[0].arrival - self.queue_delay)
-        hopeless = self._keep_hopeful(now, late) if late else late
-        self._start(now, worker, batch, Kind.FRESH)
-        for ticket in hopeless:
+        refused = self._requeue_feasible(now, late) if late else late
+        self._start(now, worker, batch, CallKind.FRESH)
+        for ticket in refused:
             self.admission.refused_at = now
             self.ledger.fail(ticket, TOO_LATE)
         return True
 
-    def _keep_hopeful(self, now: float, late: list[Ticket]) -> list[Ticket]:
+    def _requeue_feasible(self, now: float, late: list[Ticket]) -> list[Ticket]:
         """Of those that a call passed over, queue again all that may yet be in time. Returns the rest."""
         cost, key = self.cost, late[0].key
         if not cost.knows(key):  # It may be far cheaper than the others, as this call will show.
@@ -217,10 +218,10 @@ class Scheduler:
         self.queue.put_back(
             [t for t in late if t.deadline >= free_at + discount * cost.of_size(size_of([t]))]
         )
-        return [ticket for ticket in late if ticket._place is RUNNING]
+        return still_at(RUNNING, late)
 
-    def _start(self, now: float, worker: Worker, batch: list[Ticket], kind: Kind) -> bool:
-        if kind is Kind.FRESH or kind is Kind.RERUN:
+    def _start(self, now: float, worker: Worker, batch: list[Ticket], kind: CallKind) -> bool:
+        if kind is CallKind.FRESH or kind is CallKind.RERUN:
             batch = self._cut_to_fit(batch)
         if not batch:
             return True
@@ -231,7 +232,7 @@ class Scheduler:
         self.calls[worker] = call
         self._last_kind[worker] = kind
         self._running += len(batch)
-        self.retries += kind is Kind.RERUN
+        self.retries += kind is CallKind.RERUN
         try:
             worker.run(call)
         except Exception:
@@ -244,18 +245,18 @@ class Scheduler:
         if self._cutting:
             for ticket in batch:
                 self._queue_next_piece(ticket)
-            batch = [ticket for ticket in batch if ticket._place is not None]
+            batch = still_at(RUNNING, batch)
         if len(batch) != 1 or batch[0].indivisible or batch[0].rows <= (rows := self._piece_rows(batch[0])):
             return batch
         self._cutting = True
-        if (piece := Whole(batch[0], self.ledger).cut(rows)) is None:
+        if (piece := SplitRequest(batch[0], self.ledger).cut(rows)) is None:
             return []
         self._queue_next_piece(piece)
-        return [] if piece._place is None else [piece]
+        return [] if has_ended(piece) else [piece]
 
     def _queue_next_piece(self, ticket: Ticket) -> None:
-        if type(ticket) is Piece and ticket.whole.newest is ticket:
-            following = ticket.whole.cut(self._piece_rows(ticket))
+        if type(ticket) is Piece and ticket.split.newest is ticket:
+            following = ticket.split.cut(self._piece_rows(ticket))
             if following is not None:
                 self.queue.add(following)
 
@@ -270,13 +271,13 @@ class Scheduler:
         return Timing(call.size[0] if rows is None else rows, call.started, self.clock())
 
     def _report(self, call: RunningCall, timing: Timing) -> None:
-        if self._on_call is not None and call.kind is not Kind.WARM_UP:
+        if self._on_call is not None and call.kind is not CallKind.WARM_UP:
             try:
                 self._on_call(timing)
             except Exception:
                 log.exception("could not record a call")
 
-    def _take_back(self, call: RunningCall) -> None:
+    def _time_out(self, call: RunningCall) -> None:
         if call.over:
             return
         call.over = True
@@ -290,21 +291,21 @@ class Scheduler:
 
     def _postpone(self, now: float, call: RunningCall) -> None:
         if call.worker in self.workers:
-            rest = min(2 * self._rests.get(call.worker, (now, FIRST_REST / 2))[1], LONGEST_REST)
-            self._rests[call.worker] = (now + rest, rest)
-        live = [ticket for ticket in call.tickets if ticket._place is not None]
-        if call.kind is Kind.FRESH:
+            _, last = self._backoffs.get(call.worker, (now, FIRST_BACKOFF / 2))
+            backoff = min(2 * last, LONGEST_BACKOFF)
+            self._backoffs[call.worker] = (now + backoff, backoff)
+        live = still_at(RUNNING, call.tickets)
+        if call.kind is CallKind.FRESH:
             self.queue.put_back(live)
-        elif call.kind is Kind.RERUN:
+        elif call.kind is CallKind.RERUN:
             self.retries -= 1
             self.isolation.again([live])
-        elif call.kind is Kind.WARM_UP:
-            self.add_trial(call.worker, live)
+        elif call.kind is CallKind.WARM_UP:
+            self.add_warm_up(call.worker, live)
         else:
             for ticket in [ticket for ticket in live if not self.sequences.put_back(ticket)]:
                 self.ledger.fail(ticket, LOST)
 
-    def add_trial(self, worker: Worker | None, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            self.queue.hold(ticket)
-        self.trials.append((worker, tickets))
+    def add_warm_up(self, worker: Worker | None, tickets: list[Ticket]) -> None:
+        self.queue.hold(tickets)
+        self.warm_ups.append((worker, tickets))

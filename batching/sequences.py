@@ -7,8 +7,9 @@ from collections.abc import Hashable
 from itertools import islice
 from math import ceil
 
+from .states import RUNNING, Place, State, move
 from .ticket import Cause, Failure, Ticket
-from .waiting import RUNNING, Queue
+from .waiting import Queue
 from .worker import Worker
 
 MAX_SEQUENCES = 10_000
@@ -18,10 +19,11 @@ LOST = Failure(Cause.MODEL, "the worker that held this sequence's state is gone:
 TOO_MANY = Failure(Cause.REFUSED, f"{MAX_SEQUENCES} sequences are open, which is the limit", retry_after=1.0)
 
 
-class _Sequence:
+class _Sequence(Place):
     __slots__ = ("lost", "name", "table", "used", "waiting", "worker")
 
     def __init__(self, table: Sequences, name: Hashable) -> None:
+        super().__init__(State.HELD)
         self.table, self.name = table, name
         self.worker: Worker | None = None  # Chosen when its first request runs.
         self.waiting: OrderedDict[Ticket, None] = OrderedDict()
@@ -80,12 +82,12 @@ class Sequences:
             self._unfile(sequence)
             del sequence.waiting[ticket]
             self.queue.release(ticket)
-            ticket._place = RUNNING
             batch.append(ticket)
             if sequence.worker is None:
                 sequence.worker = worker
                 self._pinned[worker] += 1
             self.file(sequence)
+        move(batch, RUNNING)
         return batch
 
     def ran(self, tickets: list[Ticket]) -> None:
@@ -144,8 +146,7 @@ class Sequences:
                 del self.ready[sequence.worker]
 
     def _hold(self, sequence: _Sequence, ticket: Ticket) -> None:
-        self.queue.hold(ticket)
-        ticket._place = sequence
+        self.queue.hold([ticket], sequence)
         sequence.waiting[ticket] = None
         self.file(sequence)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct
+
+from .states import NEW, Place
 
 
 class Cause(Enum):
@@ -40,13 +42,6 @@ class Parts(Struct):
     results: list[Any]
 
 
-class Place(Protocol):
-    """Where an unanswered ticket is."""
-
-    def release(self, ticket: Ticket) -> None:
-        """The ticket has ended while it was here."""
-
-
 class Ticket(Struct, eq=False):
     """One request. Its owner subclasses it; exactly one of `succeed` and `fail` is called, once."""
 
@@ -62,7 +57,7 @@ class Ticket(Struct, eq=False):
     ends_sequence: bool = False
     indivisible: bool = False  # Never cut: with more rows than the present cap, it runs alone.
     # The batcher's own. Give a subclass's fields by keyword.
-    _place: Place | None = None  # None before it is accepted and once it has ended.
+    _place: Place = NEW  # Changed by `states.move`.
     _strikes: int = 0  # Workers that died while running it alone.
     _chunk_timeout: float | None = None  # Set once it has streamed.
 
@@ -77,5 +72,5 @@ class Ticket(Struct, eq=False):
         raise NotImplementedError
 
     def emit(self, chunk: Any, start: int) -> None:
-        """A streamed chunk, ahead of the end, for the rows that begin at `start`."""
+        """A streamed chunk for the rows that begin at `start`."""
         raise NotImplementedError

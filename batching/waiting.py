@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from itertools import islice
 from math import inf, log
 
+from .states import RUNNING, Place, State, move, still_at
 from .ticket import Ticket
 
 DEFAULT_PRIORITY = 5
@@ -20,23 +21,22 @@ def level_of(priority: int) -> int:
     return min(priority, LOWEST_PRIORITY) if priority > 0 else DEFAULT_PRIORITY
 
 
-class _Running:
-    def release(self, ticket: Ticket) -> None:
-        """Its call notices when it ends."""
+class Bucket(Place):
+    """The tickets of one key, priority and length class, in order of arrival.
 
-
-RUNNING = _Running()
-
-
-class Lane:
-    """First come, first served. Tickets that ended here stay in the deque until they are passed or many."""
+    Those that ended here stay in the deque until they are passed or many.
+    """
 
     __slots__ = ("count", "flow", "length_class", "level", "longest", "queue", "rows", "tickets")
 
     def __init__(self, queue: Queue, flow: Flow, level: int, length_class: int) -> None:
+        self.state = State.QUEUED
         self.queue, self.flow, self.level, self.length_class = queue, flow, level, length_class
         self.tickets: deque[Ticket] = deque()
         self.count = self.rows = self.longest = 0
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return (ticket for ticket in self.tickets if ticket._place is self)
 
     def head(self) -> Ticket:
         tickets = self.tickets
@@ -59,9 +59,9 @@ class Lane:
                 break
             taken += ticket.rows
             nbytes += ticket.nbytes
-            ticket._place = RUNNING
             batch.append(ticket)
         if len(batch) > before:
+            move(batch[before:], RUNNING)
             self._shrink(len(batch) - before, taken, nbytes)
         return taken
 
@@ -69,7 +69,7 @@ class Lane:
         self._shrink(1, ticket.rows, ticket.nbytes)
         ticket.payload = None  # The queued-bytes bound no longer covers it.
         if len(self.tickets) > 2 * self.count:
-            self.tickets = deque(t for t in self.tickets if t._place is self)
+            self.tickets = deque(self)
 
     def _shrink(self, count: int, rows: int, nbytes: int) -> None:
         queue = self.queue
@@ -79,85 +79,89 @@ class Lane:
         queue.rows -= rows
         queue.nbytes -= nbytes
         if not self.count:
-            queue.close_lane(self)
+            queue.close_bucket(self)
 
 
 class Flow:
-    """The lanes of one key."""
+    """The buckets of one key."""
 
-    __slots__ = ("key", "lanes")
+    __slots__ = ("buckets", "key")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
-        self.lanes: dict[tuple[int, int], Lane] = {}
+        self.buckets: dict[tuple[int, int], Bucket] = {}
 
-    def in_order(self, level: int) -> list[Lane]:
-        """The lanes of `level`, then the others by priority; within one, the longest wait first."""
-        lanes = list(self.lanes.values())
-        if len(lanes) > 1:
-            lanes.sort(key=lambda lane: (lane.level != level, lane.level, lane.head().arrival))
-        return lanes
+    def in_order(self, level: int) -> list[Bucket]:
+        """The buckets of `level`, then the others by priority; within one, the longest wait first."""
+        buckets = list(self.buckets.values())
+        if len(buckets) > 1:
+            buckets.sort(key=lambda bucket: (bucket.level != level, bucket.level, bucket.head().arrival))
+        return buckets
 
 
-class Queue:
+class Queue(Place):
+    """Owns the buckets, and is itself the place of tickets that are held for a re-run or a warm-up call."""
+
     def __init__(self) -> None:
+        super().__init__(State.HELD)
         self.count = 0  # With those that are held.
         self.nbytes = 0
-        self.held = 0  # Waiting outside the lanes: for a re-run, or for their turn in a sequence.
-        self.rows = 0  # In the lanes.
+        self.held = 0  # Waiting outside the buckets: for a re-run, or for their turn in a sequence.
+        self.rows = 0  # In the buckets.
         self.by_length = False
         self.flows: dict[Hashable, Flow] = {}
-        self.plain: dict[Hashable, Lane] = {}  # By key, the lane with no priority and no length class.
-        self.mark = -inf  # Arrivals before this time are counted in `before_mark`.
-        self.before_mark = 0
+        self.default_buckets: dict[
+            Hashable, Bucket
+        ] = {}  # By key, the bucket with no priority and no length class.
+        self.return_by = -inf  # For the policy: arrivals before this time are counted in `returned`.
+        self.returned = 0
         self._turns: dict[int, OrderedDict[Hashable, Flow]] = {}
         self._contested = 0
 
     def add(self, ticket: Ticket, *, front: bool = False) -> None:
-        lane = self.lane_for(ticket)
+        bucket = self.bucket_for(ticket)
         if front:
-            lane.tickets.appendleft(ticket)
+            bucket.tickets.appendleft(ticket)
         else:
-            lane.tickets.append(ticket)
-        ticket._place = lane
-        lane.count += 1
-        lane.rows += ticket.rows
+            bucket.tickets.append(ticket)
+        move((ticket,), bucket)
+        bucket.count += 1
+        bucket.rows += ticket.rows
         self.count += 1
         self.rows += ticket.rows
         self.nbytes += ticket.nbytes
 
     def put_back(self, tickets: list[Ticket]) -> None:
-        for ticket in reversed(tickets):
-            if ticket._place is RUNNING:
-                self.add(ticket, front=True)
+        for ticket in reversed(still_at(RUNNING, tickets)):
+            self.add(ticket, front=True)
 
-    def lane_for(self, ticket: Ticket) -> Lane:
-        """The ticket's lane, opened if need be: the caller must then add it."""
+    def bucket_for(self, ticket: Ticket) -> Bucket:
+        """The ticket's bucket, opened if need be: the caller must then add it."""
         key, level = ticket.key, level_of(ticket.priority)
         length_class = 1 + int(log(1 + ticket.length / SHORT) * CLASSES_PER_E) if self.by_length else 0
         flow = self.flows.get(key)
         if flow is None:
             flow = self.flows[key] = Flow(key)
-        lane = flow.lanes.get((level, length_class))
-        if lane is None:
-            lane = flow.lanes[level, length_class] = Lane(self, flow, level, length_class)
+        bucket = flow.buckets.get((level, length_class))
+        if bucket is None:
+            bucket = flow.buckets[level, length_class] = Bucket(self, flow, level, length_class)
             if level not in self._turns:
                 self._turns[level] = OrderedDict()
             self._turns[level][key] = flow
             if level == DEFAULT_PRIORITY and not length_class:
-                self.plain[key] = lane
-        if ticket.length > lane.longest:
-            lane.longest = ticket.length
-        return lane
+                self.default_buckets[key] = bucket
+        if ticket.length > bucket.longest:
+            bucket.longest = ticket.length
+        return bucket
 
-    def close_lane(self, lane: Lane) -> None:
-        flow, level = lane.flow, lane.level
-        del flow.lanes[level, lane.length_class]
-        if level == DEFAULT_PRIORITY and not lane.length_class:
-            del self.plain[flow.key]
-        if not flow.lanes:
+    def close_bucket(self, bucket: Bucket) -> None:
+        flow, level = bucket.flow, bucket.level
+        del flow.buckets[level, bucket.length_class]
+        if level == DEFAULT_PRIORITY and not bucket.length_class:
+            del self.default_buckets[flow.key]
+        if not flow.buckets:
             del self.flows[flow.key]
-        elif any(other.level == level for other in flow.lanes.values()):
+        elif any(other.level == level for other in flow.buckets.values()):
             return
         turns = self._turns[level]
         del turns[flow.key]
@@ -170,9 +174,9 @@ class Queue:
         self.by_length = wanted
         if wanted:
             unsorted: list[Ticket] = []
-            for lane in [lane for flow in self.flows.values() for lane in flow.lanes.values()]:
-                if not lane.length_class:
-                    lane.take(unsorted, lane.rows, lane.count)
+            for bucket in [bucket for flow in self.flows.values() for bucket in flow.buckets.values()]:
+                if not bucket.length_class:
+                    bucket.take(unsorted, bucket.rows, bucket.count)
             for ticket in unsorted:
                 self.add(ticket)
 
@@ -198,11 +202,12 @@ class Queue:
     def _oldest(self, level: int) -> float:
         return next(iter(self._turns[level].values())).in_order(level)[0].head().arrival
 
-    def hold(self, ticket: Ticket) -> None:
-        ticket._place = self
-        self.count += 1
-        self.held += 1
-        self.nbytes += ticket.nbytes
+    def hold(self, tickets: list[Ticket], place: Place | None = None) -> None:
+        """Count the tickets as waiting, though no policy may choose them."""
+        move(tickets, place or self)
+        self.count += len(tickets)
+        self.held += len(tickets)
+        self.nbytes += sum(ticket.nbytes for ticket in tickets)
 
     def release(self, ticket: Ticket) -> None:
         self.count -= 1
@@ -211,8 +216,8 @@ class Queue:
 
     def resume(self, tickets: list[Ticket]) -> list[Ticket]:
         """Those of the held tickets that have not ended, now running."""
-        live = [ticket for ticket in tickets if ticket._place is self]
+        live = still_at(self, tickets)
         for ticket in live:
             self.release(ticket)
-            ticket._place = RUNNING
+        move(live, RUNNING)
         return live

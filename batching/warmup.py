@@ -83,7 +83,7 @@ class WarmUp:
         ledger = self._scheduler.ledger
         for copy in copies:
             ledger.open(copy)
-        self._scheduler.add_trial(worker, copies)
+        self._scheduler.add_warm_up(worker, copies)
         self._advance()
         try:
             outcomes = [await copy.outcome for copy in copies if isinstance(copy, _Copy)]

@@ -46,7 +46,7 @@ class Call(Protocol):
         """Stream a chunk to one payload's caller. Renews its deadline and the call's; bars a re-run."""
 
     def settle(self, index: int, result: Any) -> None:
-        """End one payload's request ahead of the rest. `finish` then ignores its entry."""
+        """End one payload's request before the rest. `finish` then ignores its entry."""
 
     def wanted(self) -> bool:
         """Whether any caller still waits for this call."""

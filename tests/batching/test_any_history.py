@@ -111,4 +111,4 @@ def test_every_request_is_answered_once_with_its_own_result_or_error(seed, worke
     snapshot = rig.batcher.snapshot()
     assert (snapshot.queued, snapshot.queued_bytes, snapshot.running, snapshot.workers) == (0, 0, 0, workers)
     queue = rig.batcher._queue
-    assert (queue.count, queue.held, queue.rows, queue.flows, queue.plain) == (0, 0, 0, {}, {})
+    assert (queue.count, queue.held, queue.rows, queue.flows, queue.default_buckets) == (0, 0, 0, {}, {})

@@ -85,8 +85,9 @@ def test_nobody_waits_for_callers_that_do_not_come_back():
     assert all(r.timing.started == r.arrival or r.timing.started in ends for r in requests)
 
 
-def test_a_busy_front_is_kept_busy_with_two_groups():
-    rig = Rig(line(6e-5, 1e-6))
+@pytest.mark.parametrize(("cost", "busy_share"), [(line(6e-5, 1e-6), 0.95), (line(1e-3, 5e-6), 0.88)])
+def test_a_busy_front_is_kept_busy_with_two_groups(cost, busy_share):
+    rig = Rig(cost)
 
     def again(_):
         rig.loop.now += 6e-6
@@ -100,7 +101,7 @@ def test_a_busy_front_is_kept_busy_with_two_groups():
         read()
     rig.run(0.2)
     assert max(rig.sizes[-40:]) < 256
-    assert sum(rig.sizes) * 12e-6 > 0.95 * 0.2
+    assert sum(rig.sizes) * 12e-6 > busy_share * 0.2
 
 
 def test_target_latency_shortens_calls_and_refuses_nothing():

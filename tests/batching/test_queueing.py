@@ -4,7 +4,7 @@ import weakref
 import pytest
 
 from carpool.batching.ticket import Cause, Failure
-from carpool.batching.waiting import Flow, Lane
+from carpool.batching.waiting import Bucket, Flow
 from tests.batching.rig import Request, Rig
 
 CLOSING = Failure(Cause.REFUSED, "closing")
@@ -193,7 +193,7 @@ def test_unique_keys_and_callers_that_left_leave_nothing_behind():
     gc.collect()
     assert not any(body() for body in bodies)
     queue = rig.batcher._queue
-    assert not [thing for thing in gc.get_referrers(queue) if isinstance(thing, Lane | Flow)]
+    assert not [thing for thing in gc.get_referrers(queue) if isinstance(thing, Bucket | Flow)]
 
 
 def test_cancelled_requests_do_not_pile_up_behind_a_waiting_one():
