@@ -24,30 +24,34 @@ from .workers import CoroutineWorker, Invocation, ThreadWorker
 
 _ERRORS: dict[Cause, type[Exception]] = {Cause.EXPIRED: TimeoutError, Cause.REFUSED: queue.Full}
 
-_loops: dict[str, asyncio.AbstractEventLoop] = {}
-_starting = threading.Lock()
+
+class _BackgroundLoop:
+    """An event loop on a thread of its own, started at its first use."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._inherited: list[asyncio.AbstractEventLoop | None] = []
+        self._starting = threading.Lock()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            with self._starting:
+                if self._loop is None:
+                    loop = asyncio.new_event_loop()
+                    threading.Thread(target=loop.run_forever, name=self._name, daemon=True).start()
+                    self._loop = loop
+        return self._loop
+
+    def _after_fork(self) -> None:
+        """Threads do not survive a fork, so the child starts its own."""
+        self._inherited.append(self._loop)  # Closing it would disturb the parent's selector.
+        self._loop, self._starting = None, threading.Lock()
 
 
-def _background(name: str) -> asyncio.AbstractEventLoop:
-    if name not in _loops:
-        with _starting:
-            if name not in _loops:
-                loop = asyncio.new_event_loop()
-                threading.Thread(target=loop.run_forever, name=f"carpool-{name}", daemon=True).start()
-                _loops[name] = loop
-    return _loops[name]
-
-
-def _after_fork() -> None:
-    """Threads do not survive a fork, so the child starts its own."""
-    global _starting
-    _starting = threading.Lock()
-    _inherited.extend(_loops.values())
-    _loops.clear()
-
-
-_inherited: list[asyncio.AbstractEventLoop] = []  # Closing one would disturb the parent's selector.
-os.register_at_fork(after_in_child=_after_fork)
+_scheduling = _BackgroundLoop("carpool-batched")
+_coroutines = _BackgroundLoop("carpool-coroutines")
 
 
 class _Request(Ticket, eq=False):
@@ -82,13 +86,13 @@ class LocalQueue:
     ) -> Future[Any]:
         """From any thread. Cancelling the future withdraws the item."""
         # An async function runs on its callers' loop, to which its sessions and locks may be bound.
-        home = (caller_loop or _background("coroutines")) if self.is_async else None
+        home = (caller_loop or _coroutines.get()) if self.is_async else None
         parameters = (_frozen(args), _frozen(dict(sorted(kwargs.items())))) if args or kwargs else None
         key, now = (home, *map(id, owner), parameters), monotonic()
         entry = Invocation(item, owner, args, kwargs, home)
         request = _Request(entry, 1, key, now, now + self._options.timeout_ms / 1000)
         request.future = Future()
-        loop = _background("batched")
+        loop = _scheduling.get()
         # An empty context, so that a caller's variables never reach its batch-mates.
         loop.call_soon_threadsafe(self._accept, loop, request, context=Context())
         return request.future

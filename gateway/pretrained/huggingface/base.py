@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from ...errors import StartupError
 from ...model.ready_made import ReadyMadeModel
-from .repository import ONE_LOAD_AT_ONCE, Repository
+from .repository import ONE_LOAD_AT_ONCE, HubRepository
 
 Row = TypeVar("Row")
 Count = Annotated[int, Meta(ge=1)]
@@ -36,7 +36,7 @@ class Pretrained(ReadyMadeModel):
     ) -> None:
         if not isinstance(trust_remote_code, bool):
             raise StartupError(f"trust_remote_code is true or false, not {trust_remote_code!r}")
-        self.repository, self.task = Repository(source, revision), task
+        self.repository, self.task = HubRepository(source, revision), task
         self.device = torch.device(device or _best_device())
         self.compute_type = "cpu" if self.device.type == "cpu" else "gpu"
         # Half precision is slow on a CPU, and makes answers depend more on the batch.

@@ -17,7 +17,7 @@ from ...errors import StartupError
 ONE_LOAD_AT_ONCE = threading.RLock()
 
 
-class Repository:
+class HubRepository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         if not (find_spec("torch") and find_spec("transformers")):
             raise MissingExtra("A Hugging Face model", "hf")

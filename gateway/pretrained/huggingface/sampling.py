@@ -20,7 +20,7 @@ Stop = Annotated[str, Meta(min_length=1, max_length=1000)]
 _COLDEST = 1e-4  # Below this, sampling is greedy in effect, and the division can overflow.
 
 
-class Settings(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class GenerationSettings(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """None leaves a setting to the model's own generation_config.json."""
 
     max_new_tokens: Length | None = None
@@ -41,12 +41,12 @@ class Settings(Struct, forbid_unknown_fields=True, omit_defaults=True):
     stop: Annotated[list[Stop], Meta(max_length=64)] | None = None
 
 
-SETTING_TYPES = get_type_hints(Settings, include_extras=True)
+SETTING_TYPES = get_type_hints(GenerationSettings, include_extras=True)
 _SAMPLING = ("temperature", "top_k", "top_p", "typical_p")
 _SEARCH = ("repetition_penalty", "no_repeat_ngram_size", "num_beams", "length_penalty", "early_stopping")
 
 
-def checked(values: Mapping[str, Any], kind: type[Struct] = Settings) -> dict[str, Any]:
+def checked(values: Mapping[str, Any], kind: type[Struct] = GenerationSettings) -> dict[str, Any]:
     """The settings that are given. One that is unknown or out of range is a ValueError."""
     try:
         settings = msgspec.convert({name: value for name, value in values.items() if value is not None}, kind)

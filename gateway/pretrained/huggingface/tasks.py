@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from ...errors import StartupError
-from .repository import ONE_LOAD_AT_ONCE, Repository
+from .repository import ONE_LOAD_AT_ONCE, HubRepository
 
 _CLASSES = {
     "text-classification": "classification.TextClassification",
@@ -44,7 +44,7 @@ _CARD_TAG = re.compile(r"\A\s*---\n(?:(?!---).*\n)*?pipeline_tag: *['\"]?([\w-]+
 
 
 def class_for(name: str, init: Mapping[str, Any]) -> tuple[type, str]:
-    repository = Repository(name, init.get("revision"))
+    repository = HubRepository(name, init.get("revision"))
     task = init.get("task") or detect_task(repository)
     if not isinstance(task, str) or task not in _CLASSES:
         cause = f"{name} has the task {task!r}" if task else f"cannot tell the task of {name}"
@@ -54,7 +54,7 @@ def class_for(name: str, init: Mapping[str, Any]) -> tuple[type, str]:
         return getattr(import_module(f"{__package__}.{module}"), attribute), task
 
 
-def detect_task(repository: Repository) -> str | None:
+def detect_task(repository: HubRepository) -> str | None:
     """By the model card if it names a task that is served, else by the model's own files."""
     tag = _card_tag(repository)
     if tag in _CLASSES:
@@ -82,7 +82,7 @@ def detect_task(repository: Repository) -> str | None:
     return "feature-extraction" if architecture.endswith("Model") else None
 
 
-def _card_tag(repository: Repository) -> str | None:
+def _card_tag(repository: HubRepository) -> str | None:
     with suppress(StartupError):  # The card is a hint. If the hub is out of reach, the next file says so.
         card = repository.file("README.md")
         if card and (found := _CARD_TAG.match(card.read_text("utf-8-sig", errors="replace"))):

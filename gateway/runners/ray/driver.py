@@ -14,6 +14,8 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
+import anyio
+
 from ...version import __version__
 from ...worker import framing
 from ..resources import Resources
@@ -80,21 +82,18 @@ async def _attend(actors: Any, channel: socket.socket, control_socket: socket.so
     import ray
 
     actor = None
-    steps: list[asyncio.Task[Any]] = []
     with channel, control_socket:
         try:
             resources: Resources = await asyncio.to_thread(framing.receive, channel)
             actor = actors.options(num_cpus=resources.cpus, num_gpus=resources.gpus).remote()
             channel.setblocking(False)
             control_socket.setblocking(False)
-            relay = asyncio.create_task(_relay(actor, channel, resources.environment))
-            steps = [relay, asyncio.create_task(asyncio.get_running_loop().sock_recv(control_socket, 1))]
-            await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)
-            if relay.done():
-                _tell(control_socket, relay.result())
+            async with anyio.create_task_group() as steps:
+                steps.start_soon(_cancel_once_closed, control_socket, steps.cancel_scope)
+                _tell(control_socket, await _relay(actor, channel, resources.environment))
+                steps.cancel_scope.cancel()
         except Exception as error:
             _tell(control_socket, _explain(error))
-        await _cancel(steps)
     if actor is not None:
         with suppress(Exception):  # Its node may be gone.
             await asyncio.to_thread(ray.kill, actor)
@@ -114,29 +113,23 @@ async def _relay(actor: Any, channel: socket.socket, environment: dict[str, str]
             await actor.write.remote(bytes(buffer[:count]))
         await actor.stop.remote()
 
-    async def inward() -> str:
+    async with anyio.create_task_group() as sending:
+        sending.start_soon(outward)
         # A read is always out, so the loss of an idle actor is noticed too.
         while isinstance(data := await actor.read.remote(), bytes):
             await loop.sock_sendall(channel, data)
-        return str(data)
-
-    sending, receiving = asyncio.create_task(outward()), asyncio.create_task(inward())
-    try:
-        await asyncio.wait([sending, receiving], return_when=asyncio.FIRST_COMPLETED)
-        if sending.done():
-            sending.result()
-        return await receiving
-    finally:
-        await _cancel([sending, receiving])
+        sending.cancel_scope.cancel()
+    return str(data)
 
 
-async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+async def _cancel_once_closed(control_socket: socket.socket, scope: anyio.CancelScope) -> None:
+    await asyncio.get_running_loop().sock_recv(control_socket, 1)
+    scope.cancel()
 
 
 def _explain(error: Exception) -> str:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
     text = " ".join(str(error).split())
     if "No module named 'carpool" in text:
         return "is on a node without Carpool: install it on every node"

@@ -18,7 +18,7 @@ def folder(path, architecture, **config):
     (path / "config.json").write_text(
         json.dumps({"architectures": [architecture], "vocab_size": 9, **config})
     )
-    return hf_repository.Repository(str(path))
+    return hf_repository.HubRepository(str(path))
 
 
 @pytest.mark.parametrize(
