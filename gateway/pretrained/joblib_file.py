@@ -119,7 +119,7 @@ def _load_error(path: Path, error: Exception) -> Exception:
         advice = "it was saved with another version of scikit-learn or NumPy; install that, or save it again"
     elif missing:
         advice = f"install that package, or put your {missing.partition('.')[0]}.py in {path.parent}"
-    elif isinstance(error, AttributeError) and ("__main__" in str(error) or "worker_main" in str(error)):
+    elif isinstance(error, AttributeError) and "__main__" in str(error):
         advice = (
             "it was defined in the training script itself. Move it to a module in "
             f"{path.parent}, import it from there, and save the model again"

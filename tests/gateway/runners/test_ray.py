@@ -90,7 +90,7 @@ def workers_on(*nodes):
     found = set()
     for member in (member for node in nodes for member in node.family()):
         with suppress(psutil.Error):
-            if "worker_main" in " ".join(member.cmdline()):
+            if "carpool.worker.main" in " ".join(member.cmdline()):
                 found.add(member.pid)
     return found
 
