@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -30,6 +31,22 @@ def pytest_configure(config):
     config.add_cleanup(stack.close)
     cold = config.getoption("cold")
     os.environ["TEST_PYTHON"] = sys.executable if cold else stack.enter_context(warm_python())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported now lives to the end, so the garbage collector need never look through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The handlers' files are short and never wait, so run last they let xdist's workers end together."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/handlers/"))
 
 
 @pytest.fixture
