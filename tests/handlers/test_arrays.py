@@ -11,8 +11,10 @@ import pandas as pd
 import pytest
 from numpy.typing import NDArray
 
+from carpool.handlers.batch import RequestColumns
 from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import BadInput, TooLarge, UnsupportedMedia
+from carpool.handlers.forms import ReplyForm
 from carpool.handlers.schema import Tensor
 from tests.handlers.harness import Served, form_body, npy_bytes
 
@@ -142,7 +144,9 @@ def test_large_and_small_requests_join_into_an_array_of_the_models_own():
     large = np.asfortranarray(np.arange(20_000.0).reshape(-1, 2))
     requests = [model.decoder.from_tensors({"x": large}), model.read([[0.5, 1]])]
     for batch in (requests, requests[:1]):
-        (array,) = model.handler.join([(r.data, r.rows, False, None, None) for r in batch]).args
+        datas, rows = [r.data for r in batch], [r.rows for r in batch]
+        columns = RequestColumns(datas, rows, [False] * len(batch), [ReplyForm()] * len(batch))
+        (array,) = model.handler.join(columns).args
         assert array.flags.c_contiguous
         assert (array[: len(large)] == large).all()
         array += 1

@@ -13,7 +13,7 @@ import pytest
 from numpy.typing import NDArray
 from PIL import Image
 
-from carpool.handlers.batch import OutputSpec, describe_outputs
+from carpool.handlers.batch import OutputSpec, RequestColumns, describe_outputs
 from carpool.handlers.errors import BadInput
 from carpool.handlers.inputs import describe_inputs
 from carpool.handlers.schema import Tensor
@@ -84,7 +84,7 @@ def test_a_model_that_changes_its_input_leaves_the_request_fit_to_run_again(anno
     model = Served(x=annotation)
     request = model.read({"tags": ["a"]})
     for _ in range(2):
-        (items,) = model.handler.join([(request.data, 1, True, NATIVE, None)]).args
+        (items,) = model.handler.join(RequestColumns([request.data], [1], [True], [NATIVE])).args
         assert items[0]["tags"].pop() == "a"
 
 
