@@ -26,12 +26,10 @@ with atheris.instrument_imports(include=["carpool"], enable_loader_override=Fals
     import carpool.handlers.media.kind
     import carpool.handlers.tables.kind
     from carpool.config.settings import load_settings
-    from carpool.protocols.routes import ROUTES
     from carpool.server.asgi.app import build_app
     from carpool.server.http.connection import Connection
     from carpool.server.http.lane import Lane
-    from carpool.server.service import Service
-    from carpool.serving.registry import Registry
+    from carpool.server.service import model_service
 
 
 def models():
@@ -139,7 +137,7 @@ def main():
     logging.basicConfig(level=logging.ERROR)
     limits = {"max_tensor_elements": 100_000, "max_image_pixels": 1_000_000}
     loop = asyncio.new_event_loop()
-    service = Service(Registry(load_settings(list(models().values()), limits)), ROUTES)
+    service = model_service(load_settings(list(models().values()), limits))
     loop.run_until_complete(service.start())
     lane, routes = Lane(service, build_app(service)), list(seeds())
 

@@ -8,10 +8,10 @@ from carpool.handlers.contract import Decoded
 from carpool.handlers.errors import BadInput
 from carpool.handlers.item_types import ItemType
 
-from ..serving.served import ServedModel
+from ..serving.description import ModelDescription
 
 
-def from_table(model: ServedModel, names: list[Any] | None, rows: list[list[Any]]) -> Decoded:
+def from_table(model: ModelDescription, names: list[Any] | None, rows: list[list[Any]]) -> Decoded:
     """An array takes the columns in order, and a model of plain values takes the only one."""
     if not rows:
         raise BadInput("the table has no rows")

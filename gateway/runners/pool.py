@@ -25,15 +25,6 @@ _SETTLED_SECONDS = 10.0
 _FREE_DEATHS_IN_CALLS = 8
 
 
-class Workers(Protocol):
-    """Whatever supplies a model's batcher with workers."""
-
-    @property
-    def ready(self) -> bool: ...
-
-    async def stop(self) -> None: ...
-
-
 class PoolMeter(Protocol):
     restarts: int
     last_call: float | None

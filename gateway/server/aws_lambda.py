@@ -123,7 +123,7 @@ def _complete(event: Mapping[str, Any], sole: ServedModel | None, time_left_ms: 
     stage = f"/{request.get('stage')}"
     if "version" in event and (path + "/").startswith(stage + "/"):  # Only an HTTP API leaves it in.
         path = path.removeprefix(stage) or "/"
-    if path == "/" and method == "POST" and sole is not None and sole.options.task is None:
+    if path == "/" and method == "POST" and sole is not None and sole.description.options.task is None:
         path += sole.name
     if event.get("version") == "2.0":
         request["http"] = {"sourceIp": "", **http, "method": method, "path": path}

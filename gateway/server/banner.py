@@ -6,8 +6,8 @@ import base64
 import mimetypes
 import shlex
 
+from ..serving.description import ModelDescription
 from ..serving.samples import sample_query, sample_request
-from ..serving.served import ServedModel
 from .service import Service
 
 _LONGEST_BODY = 4000
@@ -21,7 +21,7 @@ _WHITE_PNG = (
 def banner(service: Service, url: str) -> str:
     lines = [f"Carpool is ready at {url} (docs: {url}/docs)"]
     key = [] if service.access.is_open else ["-H", "x-api-key: YOUR_KEY"]
-    for model in service.registry:
+    for model in [served.description for served in service.registry]:
         start = ["curl", f"{url}/{model.name}{sample_query(model)}", *key]
         start += ["--no-buffer"] if model.signature.streams else []
         lines += ["", f"  {model.name}: POST {url}/{model.name}"]
@@ -29,7 +29,7 @@ def banner(service: Service, url: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _bodies(model: ServedModel) -> list[list[str]]:
+def _bodies(model: ModelDescription) -> list[list[str]]:
     """curl's arguments: for a body that works as it stands if one can be had, and for the user's own file."""
     sample, inputs = sample_request(model), model.signature.inputs
     content_type = sample.content_type if sample else "application/json"

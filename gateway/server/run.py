@@ -18,11 +18,9 @@ from ..config.options import ServerOptions
 from ..config.settings import load_settings
 from ..errors import StartupError
 from ..logs import configure_logging, json_entry, log
-from ..protocols.routes import ROUTES
-from ..serving.registry import Registry
 from ..worker import loading
 from .banner import banner
-from .service import Service
+from .service import Service, model_service
 from .tuning import settle_in
 
 if TYPE_CHECKING:
@@ -43,7 +41,7 @@ def serve(*targets: Any, **options: Any) -> None:
     settings = load_settings(targets, options)
     if not settings.targets:
         raise StartupError("there is no model to serve")
-    run(Service(Registry(settings), ROUTES), _build_app, banner)
+    run(model_service(settings), _build_app, banner)
 
 
 def run(

@@ -3,65 +3,86 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable, Sequence
-from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
+from ..background import Background
+from ..config.options import Permission
+from ..config.settings import Settings
 from ..errors import StartupError
 from ..logs import log
-from ..protocols.base import Protocol, Route
-from ..serving.meter import Meter
+from ..protocols.apis import APIS
+from ..protocols.base import Api, Route
+from ..serving.models import Models
 from ..serving.registry import Registry
-from ..serving.served import ServedModel
 from ..serving.watching import watch
-from ..wire.http import Head
+from ..wire.http import Head, Headers
 from .access import Access
+from .http import exchange
 from .http.plan import Plan, PlanHeaders, PlannedRequest
-from .telemetry.observing import Observer
+from .telemetry.telemetry import Telemetry
 
 MOST_PLANS = 1024
 LONGEST_PLAN_KEY = 2048
 
+SomeApi = TypeVar("SomeApi", bound=Api)
+
+
+def model_service(settings: Settings, in_process: bool = False) -> Service:
+    """A server of its own models, over every protocol. With `in_process`, they run on threads."""
+    registry = Registry(settings, in_process)
+    apis = [api(registry) for api in APIS]
+    routes = [route for api in apis for route in api.routes]
+    # The native route matches any single word, so it is tried last.
+    return Service(registry, sorted(routes, key=lambda route: route.path == "/{name}"), apis)
+
 
 class Service:
-    plan_type = Plan
-
-    def __init__(self, registry: Registry, routes: Sequence[Route]) -> None:
+    def __init__(
+        self,
+        registry: Models,
+        routes: Sequence[Route],
+        apis: Sequence[Api] = (),
+        serve: Callable[[PlannedRequest, bytes, exchange.Caller], None] = exchange.serve,
+        is_sidecar: bool = False,
+    ) -> None:
         self.registry = registry
         self.routes = routes
+        self.apis = apis
+        self.serve = serve
+        self.is_sidecar = is_sidecar
         self.options = registry.settings.server
-        self.access = Access(self.options)
-        # Told of each inference request that never is a job; `Registry.watchers` hear of the rest.
-        self.refusal_watchers: list[Callable[..., None]] = []
-        self.observer = Observer(self)
-        self.unrouted = Meter()  # For requests that reached no model.
-        self._plans: dict[Hashable, Plan] = {}
-        self.on_stale_plans: list[Callable[[], None]] = [self._plans.clear]
-        self.generation = 0  # A plan from an earlier one is stale.
+        self.access = Access(self.options, own_header=is_sidecar)
+        self.telemetry = Telemetry(registry)
+        self.chores = Background()  # They end with the service.
         self.leaving = False  # Readiness has dropped.
         self.closed = False  # New requests are refused.
-        self._chores: set[asyncio.Task[None]] = set()
+        self.generation = 0  # A plan from an earlier one is stale.
+        origin = ("origin",) if self.options.cors_origins else ()
+        read = (name for route in routes for name in route.protocol.reads)
+        # The only headers that a plan can turn on.
+        self.plan_headers = tuple(dict.fromkeys(["content-encoding", *origin, *read]))
+        self._plans: dict[Hashable, Plan] = {}
+        self.on_stale_plans: list[Callable[[], None]] = [self._plans.clear]
         registry.on_change.append(self.forget_plans)
 
     @property
     def ready(self) -> bool:
         return not self.leaving and self.registry.ready
 
-    def route(self, head: Head) -> tuple[type[Protocol], dict[str, str]] | None:
-        """The protocol and path parameters, if the request is for an inference route."""
+    def api(self, kind: type[SomeApi]) -> SomeApi:
+        return next(api for api in self.apis if isinstance(api, kind))
+
+    def permit(self, permission: Permission, headers: Headers) -> None:
+        self.access.permit(permission, headers)
+
+    def route(self, head: Head) -> tuple[Route, dict[str, str]] | None:
+        """The route and its path parameters, if the request is for inference."""
         if head.method == "POST":
             for route in self.routes:
-                if match := route.pattern.fullmatch(head.path):
-                    return route.protocol, match.groupdict()
+                if (place := route.match(head)) is not None:
+                    return route, place
         return None
-
-    @cached_property
-    def plan_headers(self) -> tuple[str, ...]:
-        """The only headers that a plan can turn on."""
-        origin = ("origin",) if self.options.cors_origins else ()
-        read = (name for route in self.routes for name in route.protocol.reads)
-        return tuple(dict.fromkeys(["content-encoding", *origin, *read]))
 
     def plan_for(self, head: Head) -> Plan | None:
         """None if the request is not for an inference route."""
@@ -72,7 +93,7 @@ class Service:
         key = (head.path, *values.values())
         plan = self._plans.get(key)
         if plan is None:
-            plan = self.plan_type(self, head.path, PlanHeaders(values), *found)
+            plan = Plan(self, head.path, PlanHeaders(values), *found)
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
             if sum(map(len, filter(None, key))) <= LONGEST_PLAN_KEY:
@@ -89,14 +110,6 @@ class Service:
             return request
         return self.plan(head) or request
 
-    def count_refusal(
-        self, head: Head, model: ServedModel | None, status: int, arrival: float | None = None
-    ) -> None:
-        """For an inference request that ends without having been a job."""
-        (self.unrouted if model is None else model.meter).errors[status] += 1
-        for watcher in self.refusal_watchers:
-            watcher(head, model, status, arrival)
-
     def forget_plans(self) -> None:
         self.generation += 1
         for forget in self.on_stale_plans:
@@ -108,8 +121,8 @@ class Service:
         except BaseException:
             await self.registry.stop()
             raise
-        if self.options.reload:
-            self.spawn(watch(self.registry))
+        if self.options.reload and isinstance(self.registry, Registry):
+            self.chores.spawn(watch(self.registry))
 
     def reload(self) -> None:
         try:
@@ -117,17 +130,8 @@ class Service:
         except StartupError as error:
             log.error("the old keys stay in force: %s", error)
         self.forget_plans()
-        self._reload_models()
-
-    def _reload_models(self) -> None:
         if not self.registry.loading and not self.leaving:
-            self.spawn(self.registry.reload())
-
-    def spawn(self, chore: Coroutine[Any, Any, None]) -> None:
-        """Run something in the background, until it ends or the service does."""
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+            self.chores.spawn(self.registry.reload())
 
     async def drain(self) -> None:
         """Refuse new requests, and give accepted ones the grace period to finish."""
@@ -141,9 +145,7 @@ class Service:
             log.warning("the grace period (grace_ms) ended with work unfinished")
 
     async def stop(self) -> None:
-        for chore in list(self._chores):
-            chore.cancel()
-            with suppress(asyncio.CancelledError):
-                await chore
+        self.chores.cancel()
+        await self.chores.wait()
         await self.registry.stop()
-        await self.observer.stop()
+        await self.telemetry.stop()

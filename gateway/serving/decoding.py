@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+import anyio
+import anyio.to_thread
 
 from carpool.batching.batcher import Batcher
 from carpool.batching.ticket import Cause, Failure
@@ -21,13 +23,24 @@ _ROOM_POLL_SECONDS = 0.005
 _STOPPED = Failure(Cause.REFUSED, "the model has stopped", retry_after=1.0)
 
 
+def threads_for_one_model() -> int:
+    """Never just one, so that a huge body cannot hold up all the others."""
+    return max(2, usable_cpus())
+
+
+def shared_threads() -> anyio.CapacityLimiter:
+    """For all of a server's models. No one model can take them all."""
+    return anyio.CapacityLimiter(2 * threads_for_one_model())
+
+
 class DecodeQueue:
-    def __init__(self, options: ModelOptions, batcher: Batcher | None = None) -> None:
+    def __init__(
+        self, options: ModelOptions, threads: anyio.CapacityLimiter, batcher: Batcher | None = None
+    ) -> None:
         self._options = options
         self._batcher = batcher
-        # Never just one, so that a huge body cannot hold up all the others.
-        self._threads = max(2, usable_cpus())
-        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="carpool-decode")
+        self._threads = threads_for_one_model()
+        self._shared = threads
         self._slots = asyncio.Semaphore(self._threads)
         self._waiting: dict[asyncio.Future[None], asyncio.Timeout] = {}
         self._closed = False
@@ -52,7 +65,7 @@ class DecodeQueue:
                 if self._closed:
                     raise Failed(_STOPPED)
                 began = time.monotonic()
-                result = await loop.run_in_executor(self._pool, work)
+                result = await self._on_a_thread(work, done)
                 self._learn(time.monotonic() - began)
                 return result
         except TimeoutError:
@@ -71,10 +84,20 @@ class DecodeQueue:
     def close(self) -> None:
         """Whatever is still here is refused."""
         self._closed = True
-        self._pool.shutdown(wait=False)
         for timeout in self._waiting.values():
             if not timeout.expired():
                 timeout.reschedule(0)
+
+    async def _on_a_thread(self, work: Callable[[], Result], done: asyncio.Future[None]) -> Result:
+        def unless_abandoned() -> Result:
+            if done.done():
+                raise Failed(_STOPPED)
+            return work()
+
+        # A thread cannot be stopped, so it counts against the limit even when its caller has gone.
+        running = asyncio.create_task(anyio.to_thread.run_sync(unless_abandoned, limiter=self._shared))
+        running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(running)
 
     def _admit(self, nbytes: int, deadline: float) -> None:
         if not self._waiting:

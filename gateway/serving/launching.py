@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +17,6 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
 from ..config.options import ModelOptions
-from ..config.settings import Settings
 from ..config.targets import Target, check_name
 from ..errors import StartupError
 from ..logs import log
@@ -26,9 +25,11 @@ from ..runners.pool import WorkerPool
 from ..runners.replica import Replica
 from ..runners.resources import Resources
 from ..worker.messages import Loaded, LoadModel, OpenTarget
-from .job import Inference, Job, RequestOptions, submit
-from .meter import Meter
-from .served import ServedModel, input_limits
+from .description import ModelDescription, describe_model
+from .job import new_job
+from .models import Models
+from .request import Inference, RequestOptions
+from .served import ServedModel
 
 Result = TypeVar("Result")
 
@@ -42,12 +43,10 @@ class Launched(Struct):
 class Launch:
     """One target's start. If any part of it fails, nothing of it is left running."""
 
-    def __init__(
-        self, target: Target, settings: Settings, meter_for: Callable[[str, str], Meter], in_process: bool
-    ) -> None:
+    def __init__(self, target: Target, models: Models, in_process: bool) -> None:
         self._target = target
-        self._settings = settings
-        self._meter_for = meter_for
+        self._models = models
+        self._settings = settings = models.settings
         self._placement = placement_for(target, settings.server, in_process)
         self._early = settings.model_options(target, target.name or "", {})  # All but the decorator's.
         self._launched = Launched(target, [], {target.source})
@@ -109,16 +108,17 @@ class Launch:
 
         started = await all_or_none(first_in(slot) for slot in range(options.workers))
         signature = started[0][1].signature
-        meter = self._meter_for(name, str(options.version))
-        model = ServedModel(name, options, signature, input_limits(self._settings.server), meter)
-        model.workers = pool = WorkerPool(name, options, model.batcher, meter, replace, self._model_stopped)
+        model = self._models.new_model(describe_model(name, options, signature, self._models.limits))
+        model.workers = pool = WorkerPool(
+            name, options, model.batcher, model.meter, replace, self._model_stopped
+        )
         self._running.add(pool)
         self._launched.models.append(model)
         for slot, (replica, loaded) in enumerate(started):
             self._unassigned.discard(replica)
             self._launched.files.update(loaded.files)
             pool.keep(slot, replica, time.monotonic() - self._began)
-        await warm_up(model)
+        await warm_up(self._models, model)
         pool.start_scaling()
 
     async def _open(self, resources: Resources) -> tuple[Replica, dict[str, dict[str, Any]]]:
@@ -142,7 +142,8 @@ class Launch:
         return replica, await _ask_or_stop(replica, load)
 
 
-async def warm_up(model: ServedModel) -> None:
+async def warm_up(models: Models, served: ServedModel) -> None:
+    model = served.description
     if model.options.example is None:
         return
     try:
@@ -157,14 +158,14 @@ async def warm_up(model: ServedModel) -> None:
     inference = Inference(model, example, ReplyForm(), RequestOptions(), parameters)
 
     def make_ticket() -> Ticket:
-        return submit(Job, inference, time.monotonic(), 0, None, queued=False)
+        return new_job(models, served, None, inference, time.monotonic(), 0)
 
-    if failure := await model.batcher.warm_up(make_ticket):
+    if failure := await served.batcher.warm_up(make_ticket):
         cause = failure.detail if isinstance(failure.detail, str) else failure.message
         raise StartupError(f"{model.name!r} fails on its own example: {cause}")
 
 
-def decode_example(model: ServedModel) -> Decoded:
+def decode_example(model: ModelDescription) -> Decoded:
     example = model.options.example
     if isinstance(example, bytes):
         return model.decoder.reader(BodyHints("application/octet-stream"))(example)

@@ -8,7 +8,7 @@ from carpool.handlers.contract import InputSpec
 from carpool.handlers.item_types import ItemType
 
 from ..wire.v2.tensors import DATATYPES
-from .served import ServedModel
+from .description import ModelDescription
 
 PLATFORM = "carpool"
 # The protocol has no way to say "any", so these stand for what a model leaves undeclared.
@@ -25,7 +25,7 @@ class TensorSpec(NamedTuple):
     row_shape: tuple[int, ...]
 
 
-def model_config(model: ServedModel) -> dict[str, Any]:
+def model_config(model: ModelDescription) -> dict[str, Any]:
     """Those fields of Triton's ModelConfig that have a meaning here."""
 
     def described(tensors: list[TensorSpec]) -> list[dict[str, Any]]:
@@ -58,7 +58,7 @@ def model_config(model: ServedModel) -> dict[str, Any]:
     }
 
 
-def input_tensors(model: ServedModel) -> list[TensorSpec]:
+def input_tensors(model: ModelDescription) -> list[TensorSpec]:
     specs = model.signature.inputs
     return [tensor for spec in specs for tensor in _input(spec, is_sole=len(specs) == 1)]
 
@@ -92,7 +92,7 @@ def _item(name: str, item: ItemType) -> TensorSpec:
     return TensorSpec(name, datatype, shape) if datatype else TensorSpec(name, "BYTES", ())
 
 
-def output_tensors(model: ServedModel) -> list[TensorSpec]:
+def output_tensors(model: ModelDescription) -> list[TensorSpec]:
     return [_declared(spec.name, spec.dtype, spec.shape) for spec in model.signature.outputs]
 
 

@@ -1,26 +1,24 @@
-"""The models that a server holds, and how they are swapped with no request lost."""
+"""Loads a server's own models, and swaps them with no request lost."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 
 from msgspec import structs
 
 from ..config.folder import OPTIONS_FILE
-from ..config.options import ModelOptions, unknown
+from ..config.options import unknown
 from ..config.settings import Settings
 from ..config.targets import Target
 from ..errors import HttpError, StartupError
 from ..logs import log
 from .catalogue import Catalogue, Listing, inspect_folders
-from .decoding import DecodeQueue
 from .launching import Launch, Launched, all_or_none
-from .meter import Meter
-from .served import ServedModel, Watcher, input_limits
+from .models import Models
+from .served import ServedModel
 
 MAX_IDLE_METERS = 32
 ANY_CODE = "*.py"  # As a watched file's name.
@@ -30,56 +28,18 @@ Step = tuple[list[Target], list[Hashable]]  # What to load, and the identities o
 _NOT_RELOADED = "not reloaded, so the old version keeps serving: %s"
 
 
-class Registry:
+class Registry(Models):
     def __init__(self, settings: Settings, in_process: bool = False) -> None:
         """With `in_process`, models run on threads instead of in worker processes."""
-        self.settings = settings
-        self.limits = input_limits(settings.server)
-        self.loading = True
+        super().__init__(settings)
         self.load_began = time.time_ns()  # A file that is newer may have been read before it changed.
         self.launched: dict[Hashable, Launched] = {}  # By `Target.identity`.
-        self.meters: dict[tuple[str, str], Meter] = {}  # By name and version.
         self.catalogue = Catalogue()
         self.deciding = asyncio.Lock()  # Held from reading the catalogue until the swap that follows from it.
-        self.on_change: list[Callable[[], None]] = []
-        self.watchers: list[Watcher] = []  # Given to every model.
-        # For protocols in which only the body names the model.
-        defaults = ModelOptions(**settings.overrides)
-        self.decoding = DecodeQueue(defaults)
-        self.timeout = defaults.timeout_ms / 1000
         self._in_process = in_process
-        self._versions: dict[str, dict[str, ServedModel]] = {}  # The default comes last.
-        self.retiring: dict[ServedModel, asyncio.Task[None]] = {}
         self._changing = asyncio.Lock()
         self._reloading: asyncio.Task[None] | None = None
         self._due: set[str] | None = set()  # Changed files that no reload has yet dealt with; None for all.
-
-    def __iter__(self) -> Iterator[ServedModel]:
-        """Each model's default version."""
-        return (next(reversed(versions.values())) for versions in list(self._versions.values()))
-
-    def all_versions(self) -> list[ServedModel]:
-        return [model for versions in self._versions.values() for model in versions.values()]
-
-    def versions(self, name: str) -> list[str]:
-        return list(self._versions.get(name, ()))
-
-    def find(self, name: str, version: str | None = None) -> ServedModel:
-        versions = self._versions.get(name)
-        if versions is None:
-            if self.loading:
-                raise HttpError(503, "the models are still loading")
-            if name in self.catalogue.unloaded:
-                raise HttpError(404, f"model {name!r} has been unloaded")
-            known = ", ".join(list(self._versions)[:20]) or "none"
-            raise HttpError(404, f"no model named {name[:100]!r}; this server has: {known}")
-        if version is None:
-            return next(reversed(versions.values()))
-        if version not in versions:
-            raise HttpError(
-                404, f"model {name!r} has no version {version[:100]!r}; it has: {', '.join(versions)}"
-            )
-        return versions[version]
 
     def find_labelled(self, name: str, label: str) -> ServedModel:
         self.find(name)
@@ -89,13 +49,6 @@ class Registry:
             known = ", ".join(labels) or "none"
             raise HttpError(404, f"model {name!r} has no version label {label[:100]!r}; it has: {known}")
         return self.find(name, labels[label])
-
-    def sole(self) -> ServedModel | None:
-        return next(iter(self)) if len(self._versions) == 1 else None
-
-    @property
-    def ready(self) -> bool:
-        return not self.loading and all(model.ready for model in self.all_versions())
 
     async def start(self) -> None:
         inspect_folders(self.settings)
@@ -208,24 +161,17 @@ class Registry:
                 for part, model in zip(self.catalogue.named_parts(target), models, strict=True):
                     self.launched[part.identity] = structs.replace(whole, target=part, models=[model])
 
-    async def drain(self) -> None:
-        await self.decoding.settled()
-        await asyncio.gather(*(model.drain() for model in [*self.all_versions(), *self.retiring]))
-
-    async def stop(self) -> None:
-        self.decoding.close()
-        await asyncio.gather(*(model.stop() for model in [*self.all_versions(), *self.retiring]))
-        await asyncio.gather(*self.retiring.values())
-
-    def meter_for(self, name: str, version: str) -> Meter:
-        return self.meters.get((name, version)) or self.meters.setdefault((name, version), Meter())
+    def _not_found(self, name: str) -> HttpError:
+        if name in self.catalogue.unloaded and not self.loading:
+            return HttpError(404, f"model {name!r} has been unloaded")
+        return super()._not_found(name)
 
     async def _launch(self, target: Target) -> Launched:
         if target.kind == "upstream":
             from .upstream_model import launch_upstream
 
-            return await launch_upstream(target, self.settings, self.meter_for)
-        return await Launch(target, self.settings, self.meter_for, self._in_process).run()
+            return await launch_upstream(target, self)
+        return await Launch(target, self, self._in_process).run()
 
     def _steps(self, wanted: Listing, changed: set[str] | None) -> list[Step]:
         """Swaps that succeed or fail apart. A repository model's versions change together."""
@@ -251,33 +197,10 @@ class Registry:
             del self.meters[key]
 
     def _install(self, launched: dict[Hashable, Launched]) -> None:
-        versions: dict[str, dict[str, ServedModel]] = {}
-        models = [model for one in launched.values() for model in one.models]
-        for model in models:
-            if versions.setdefault(model.name, {}).setdefault(model.version, model) is not model:
-                raise StartupError(f"two models are named {model.name!r}: rename one, as in NAME=TARGET")
-        old = set(self.all_versions())
+        self._put_in_service(model for one in launched.values() for model in one.models)
         self.launched = launched
-        self._versions = {
-            name: dict(sorted(found.items(), key=_version_order)) for name, found in versions.items()
-        }
-        for model in set(models) - old:
-            model.watchers += self.watchers
-        for model in old - set(models):
-            self.retiring[model] = asyncio.create_task(self._retire(model))
         self._changed()
-
-    async def _retire(self, model: ServedModel) -> None:
-        with suppress(asyncio.CancelledError):
-            await self.decoding.settled()
-            await model.drain()
-        await model.stop()
-        del self.retiring[model]
 
     def _changed(self) -> None:
         for listener in self.on_change:
             listener()
-
-
-def _version_order(item: tuple[str, ServedModel]) -> list[tuple[int, str]]:
-    return [(len(part), part) for part in item[0].split(".")]

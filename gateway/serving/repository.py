@@ -121,7 +121,9 @@ class Repository:
             if "init" in choice.options and targets[0].kind == "upstream":
                 raise StartupError("it runs on another server, so it takes no load-time parameters")
             override.check_targets(targets)
-            await registry.load(targets, registry.identities(name), override.check_model)
+            await registry.load(
+                targets, registry.identities(name), lambda model: override.check_model(model.description)
+            )
         except StartupError as error:
             log.error("%s was not loaded: %s", name, error)
             if _has(offered, name):
@@ -166,10 +168,6 @@ class Repository:
     def _check_started(self) -> None:
         if self._registry.loading:
             raise HttpError(503, "the models are still loading")
-
-
-def repository_of(registry: Registry) -> Repository:
-    return Repository(registry)
 
 
 def _has(listing: Listing, name: str) -> bool:

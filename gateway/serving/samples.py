@@ -11,7 +11,7 @@ from msgspec import Struct
 from carpool.handlers import jsonio
 from carpool.handlers.item_types import ItemType
 
-from .served import ServedModel
+from .description import ModelDescription
 
 
 class Sample(Struct):
@@ -20,13 +20,13 @@ class Sample(Struct):
     query: str  # Required parameters, with a leading "?".
 
 
-def sample_query(model: ServedModel) -> str:
+def sample_query(model: ModelDescription) -> str:
     """Made-up values for the required parameters, with a leading "?" if there are any."""
     required = {spec.name: _made_up(spec.schema) for spec in model.signature.parameters if spec.required}
     return f"?{urlencode(required)}" if required else ""
 
 
-def sample_request(model: ServedModel) -> Sample | None:
+def sample_request(model: ModelDescription) -> Sample | None:
     query = sample_query(model)
     if model.options.example is not None:
         return Sample(*_encode(model.options.example), query)

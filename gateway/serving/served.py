@@ -1,52 +1,63 @@
-"""A model in service: its signature, its queue and its workers."""
+"""A model in service: its description, its queue and its workers."""
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple, Protocol
+
+import anyio
 
 from carpool.batching.batcher import Batcher
 from carpool.batching.limits import Limits
-from carpool.batching.ticket import Cause, Failure, Timing
-from carpool.handlers.contract import BodyHints, InputLimits
-from carpool.handlers.inputs import decoder_for
+from carpool.batching.ticket import Cause, Failure
+from carpool.handlers.batch import rejoin
 
-from ..config.options import ModelOptions, ServerOptions
-from ..model.signature import Signature
-from ..runners.pool import Workers
+from ..background import Background
+from ..config.options import ModelOptions
 from .decoding import DecodeQueue
+from .description import ModelDescription
 from .meter import Meter
-from .parameters import Parameters
+from .request import Inference
 
-if TYPE_CHECKING:
-    from .job import Job
 
-# Told of each request's end: its job, its status and, with a 200, the call that served it.
-Watcher = Callable[["Job", int, Timing | None], None]
+class Workers(Protocol):
+    """Whatever supplies a model's batcher with workers."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    async def stop(self) -> None: ...
+
+
+class Pieces(NamedTuple):
+    """How a request is cut into pieces for several calls, and how their results become one."""
+
+    cut: Callable[[Any, int, int], Any]
+    rejoin: Callable[[list[Any], Inference], Any]  # Called on a thread.
+
+
+def _rejoin(results: list[Any], inference: Inference) -> Any:
+    return rejoin(results, inference.decoded.single, inference.form)
 
 
 class ServedModel:
     workers: Workers
 
     def __init__(
-        self, name: str, options: ModelOptions, signature: Signature, limits: InputLimits, meter: Meter
+        self,
+        description: ModelDescription,
+        meter: Meter,
+        threads: anyio.CapacityLimiter,
+        pieces: Pieces | None = None,
     ) -> None:
-        self.name = name
-        self.version = str(options.version)
-        self.options = options
-        self.signature = signature
-        self.limits = limits
+        self.description = description
+        self.name, self.version = description.name, description.version
         self.meter = meter
-        self.timeout = options.timeout_ms / 1000
-        self.hints = BodyHints(many=options.batch_input, orient=options.orient)
-        self.decoder = decoder_for(signature.inputs, limits)
-        self.parameters = Parameters(signature.parameters, signature.any_parameter)
-        self.wants_context = signature.context is not None
-        self.batcher = Batcher(batch_limits(options), meter.on_call)
-        self.decoding = DecodeQueue(options, self.batcher)
-        self.watchers: list[Watcher] = []
-        self.finishing: set[asyncio.Task[None]] = set()  # Large results that are being put together.
+        self.pieces = pieces or Pieces(description.decoder.cut, _rejoin)
+        self.timeout = description.options.timeout_ms / 1000
+        self.batcher = Batcher(batch_limits(description.options), meter.on_call)
+        self.decoding = DecodeQueue(description.options, threads, self.batcher)
+        self.rejoining = Background()
 
     @property
     def ready(self) -> bool:
@@ -56,13 +67,16 @@ class ServedModel:
         """Wait until every accepted request has its answer."""
         await self.decoding.settled()
         await self.batcher.drain()
-        if self.finishing:
-            await asyncio.wait(set(self.finishing))
+        await self.rejoining.wait()
 
     async def stop(self) -> None:
-        self.batcher.close(Failure(Cause.REFUSED, f"model {self.name!r} has stopped", retry_after=1.0))
+        self.batcher.close(stopped(self.name))
         self.decoding.close()
         await self.workers.stop()
+
+
+def stopped(name: str) -> Failure:
+    return Failure(Cause.REFUSED, f"model {name!r} has stopped", retry_after=1.0)
 
 
 def batch_limits(options: ModelOptions) -> Limits:
@@ -79,7 +93,3 @@ def batch_limits(options: ModelOptions) -> Limits:
         call_timeout=(options.call_timeout_ms or options.timeout_ms) / 1000,
         isolate=options.isolate,
     )
-
-
-def input_limits(options: ServerOptions) -> InputLimits:
-    return InputLimits(**{name: getattr(options, name) for name in InputLimits.__struct_fields__})

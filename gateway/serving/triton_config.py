@@ -15,8 +15,8 @@ from ..config.options import ModelOptions, check_options
 from ..config.targets import Target
 from ..errors import StartupError
 from .catalogue import Choice
+from .description import ModelDescription
 from .model_config import model_config
-from .served import ServedModel
 
 MAX_CONFIG_CHARS = 1 << 20
 
@@ -113,7 +113,7 @@ class Override:
                 if named not in runs_on:
                     raise StartupError(f"config: {named[:80]!r} does not run {Path(target.source).name}")
 
-    def check_model(self, model: ServedModel) -> None:
+    def check_model(self, model: ModelDescription) -> None:
         if self._config.model_transaction_policy.decoupled and not model.signature.streams:
             raise StartupError("config: it is decoupled, but the model is not a generator")
         on_gpu = bool(model.options.devices or model.options.gpus)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -11,9 +11,8 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from carpool.handlers.contract import BodyHints, Decoded, Decoder, InputLimits, Reader
-from carpool.handlers.inputs import describe_inputs
+from carpool.handlers.inputs import decoder_for, describe_inputs
 
-from ..config.settings import Settings
 from ..config.targets import Target, check_name
 from ..errors import StartupError
 from ..model.signature import Signature
@@ -33,9 +32,9 @@ from ..runners.upstream.upstream import Upstream
 from ..wire.http import header_lines
 from ..wire.routes import ROUTE_PATTERNS, ProtocolName
 from ..wire.rows import outline
+from .description import describe_model
 from .launching import Launched, warm_up
-from .meter import Meter
-from .served import ServedModel, input_limits
+from .models import Models
 
 FIRST_WAIT_SECONDS = 2.0  # After this the server starts without the model, which joins when it can.
 
@@ -51,10 +50,9 @@ class UpstreamInit(Struct, forbid_unknown_fields=True):
     response_field: str | None = None
 
 
-async def launch_upstream(
-    target: Target, settings: Settings, meter_for: Callable[[str, str], Meter]
-) -> Launched:
-    name, limits = check_name(target.name or "upstream"), input_limits(settings.server)
+async def launch_upstream(target: Target, models: Models) -> Launched:
+    settings = models.settings
+    name, limits = check_name(target.name or "upstream"), models.limits
     try:
         addresses, route, protocol = _split_urls(target)
         declared: dict[str, Any] = {"workers": DEFAULT_WORKERS}
@@ -70,14 +68,14 @@ async def launch_upstream(
     except StartupError as error:
         raise StartupError(f"cannot load {name!r}: {error}") from None
     signature = Signature(inputs=describe_inputs(ITEMS), any_parameter=translator.takes_parameters)
-    model = ServedModel(name, options, signature, limits, meter_for(name, str(options.version)))
-    model.decoder = _ByOutline(model.decoder)
+    decoder = _ByOutline(decoder_for(signature.inputs, limits))
+    model = models.new_model(describe_model(name, options, signature, limits, decoder))
     codec = ItemCodec(name, limits, translator, route, lines)
     model.workers = _OwnSlots(name, options, model.batcher, upstream, codec, settings.server.max_body_bytes)
     upstream.start()
     try:
         if await upstream.wait_ready(FIRST_WAIT_SECONDS):
-            await warm_up(model)
+            await warm_up(models, model)
     except BaseException:
         await model.stop()
         raise

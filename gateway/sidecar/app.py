@@ -7,21 +7,22 @@ import re
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import HttpError
+from ..runners.upstream.upstream import Upstream
 from ..server.access import SIDECAR_KEY_HEADER
 from ..server.asgi.app import bare_app
 from ..server.asgi.guard import guarded
 from ..server.asgi.inference import error_response
 from ..server.asgi.operations import operations_router
 from ..server.pages import docs_routes, ui_routes
+from ..server.service import Service
 from .passing import PassThrough
 from .routes import OWN_PREFIX, is_own
-from .service import Sidecar
 
 _HEALTH = re.compile(rf"({OWN_PREFIX})?/(healthz|readyz)|/ping|/health|/v2/health/(live|ready)")
 
 
-def sidecar_app(sidecar: Sidecar) -> ASGIApp:
-    own, passing = bare_app(), PassThrough(sidecar.upstream)
+def sidecar_app(sidecar: Service, upstream: Upstream) -> ASGIApp:
+    own, passing = bare_app(), PassThrough(upstream)
     own.include_router(operations_router(sidecar), prefix=OWN_PREFIX)
     own.include_router(docs_routes.own_router(sidecar, SIDECAR_KEY_HEADER))
     own.include_router(ui_routes.router(sidecar))

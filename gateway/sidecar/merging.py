@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from carpool.batching.ticket import Cause, Failure
 from carpool.handlers.compression import inflate
 from carpool.handlers.contract import InputLimits
 
+from ..errors import Failed
 from ..runners.upstream.link import Fields, UpstreamRequest, UpstreamResponse
 from ..runners.upstream.replica import Sent
 from ..runners.upstream.slots import BatchCodec
 from ..runners.upstream.upstream_state import RowMatch
+from ..serving.request import Inference
 from ..wire import rows
 from ..wire.http import JSON, Headers, error_reply, header_lines
 from ..wire.rows import Mismatch, Tree
@@ -56,6 +58,7 @@ class Part(Struct, gc=False):
     body: bytes | None  # As it came; None for a piece.
     id: Raw | None = None
     sent: Sent | None = None  # If it had a head start. It then shares no call.
+    was_cut: bool = False
 
 
 class Share(Struct, gc=False):
@@ -120,3 +123,18 @@ class Merger(BatchCodec):
         fields = [("content-type", JSON), ("retry-after", str(int(retry_after) + 1))]
         reply = UpstreamResponse(status, fields, error_reply(status, message).body)
         return Failure(Cause.REFUSED, message, reply, retry_after)
+
+
+def cut_part(part: Part, start: int, stop: int) -> Part:
+    part.was_cut = True
+    if part.sent is not None:
+        part.sent.drop()
+    return structs.replace(part, tree=rows.cut(part.tree, start, stop), body=None)
+
+
+def rejoin_shares(shares: list[Share], inference: Inference) -> Share:
+    try:
+        return Share(rows.join([share.tree for share in shares]), shares[-1].fields, shares[-1].rows)
+    except rows.UNREADABLE:
+        message = "the request had to be split, and the upstream's replies to its parts differ in form"
+        raise Failed(Failure(Cause.UPSTREAM, message, Mismatch(message))) from None

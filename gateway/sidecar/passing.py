@@ -6,17 +6,19 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
+import anyio
+
 from ..errors import HttpError
 from ..runners.upstream.link import Fields, Lost, Overlong, Unreachable, UpstreamConnection, UpstreamRequest
 from ..runners.upstream.replica import Sent, UpstreamServer
 from ..runners.upstream.upstream import Upstream
+from ..server.http.exchange import Caller
 from ..wire.http import Reply, header_lines
 from .headers import NOT_FORWARDED, NOT_RETURNED, end_to_end
 
 if TYPE_CHECKING:
     from starlette.types import Message, Receive, Scope, Send
 
-    from ..server.http.connection import Connection
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -29,7 +31,7 @@ class PassThrough:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Raises HttpError if there is no reply to pass on."""
-        uploaded, left = asyncio.Event(), asyncio.Event()
+        request, uploaded, refusal = _request(scope), anyio.Event(), None
 
         async def upload() -> AsyncIterator[bytes]:
             while (message := await receive())["type"] == "http.request":
@@ -37,30 +39,28 @@ class PassThrough:
                 if not message["more_body"]:
                     uploaded.set()
                     return
-            left.set()
-            await asyncio.Future()  # Ending here would make a body that was cut short look whole.
+            tasks.cancel_scope.cancel()
+            await anyio.sleep_forever()  # Ending here would make a body that was cut short look whole.
 
         async def notice_leaving() -> None:
             await uploaded.wait()
             while (await receive())["type"] != "http.disconnect":
                 pass
-            left.set()
+            tasks.cancel_scope.cancel()
 
-        request = _request(scope)
         if request.length == 0:
             uploaded.set()
         else:
             request.body, request.repeatable = upload(), False
-        passing = asyncio.create_task(self._pass(request, send))
-        passing.add_done_callback(lambda _: left.set())
-        noticing = asyncio.create_task(notice_leaving())
-        try:
-            await left.wait()
-            if passing.done():
-                passing.result()
-        finally:
-            passing.cancel()
-            noticing.cancel()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(notice_leaving)
+            try:
+                await self._pass(request, send)
+            except HttpError as error:
+                refusal = error
+            tasks.cancel_scope.cancel()
+        if refusal is not None:
+            raise refusal
 
     async def _pass(self, request: UpstreamRequest, send: Send) -> None:
         replica, link = await _open(self._upstream, request, steady=False)
@@ -81,7 +81,7 @@ async def relay(
     upstream: Upstream,
     request: UpstreamRequest,
     sent: Sent | None,
-    caller: Connection,
+    caller: Caller,
     seconds: float,
     limit: int,
 ) -> int:
@@ -116,14 +116,14 @@ def reply_of(status: int, fields: Fields, body: bytes) -> Reply:
     return Reply(body, content_type, [field for field in fields if field[0] != "content-type"], status)
 
 
-async def _stream(link: UpstreamConnection, fields: Fields, caller: Connection) -> None:
+async def _stream(link: UpstreamConnection, fields: Fields, caller: Caller) -> None:
     caller.open_stream(header_lines(fields))
     try:
         while part := await link.read():
             caller.send_part(part)
-            await caller.writable.wait()
+            await caller.caught_up()
     except Lost:
-        caller.transport.close()
+        caller.break_stream()
     else:
         caller.close_stream()
 

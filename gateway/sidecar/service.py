@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,64 +11,18 @@ from msgspec import structs
 from ..config.options import ModelOptions, ServerOptions
 from ..config.settings import PREFIX, load_settings
 from ..errors import StartupError
-from ..protocols.base import Protocol
 from ..runners.upstream.address import parse_address
 from ..runners.upstream.upstream import Upstream
-from ..server.access import Access
 from ..server.run import run
 from ..server.service import Service
-from ..wire.http import Head
-from .lane import Merging, MergingPlan
+from .exchange import MergingRoute, serve_merged
 from .options import OPTIONS
-from .queues import OTHERS, Queues
+from .queues import Queues
 from .routes import OWN_PREFIX, Routes
 from .supervisor import Supervisor
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
-
-
-class Sidecar(Service):
-    registry: Queues
-    plan_type = MergingPlan
-    plan_headers = Merging.reads
-
-    def __init__(self, queues: Queues, command: Sequence[str]) -> None:
-        super().__init__(queues, [])
-        self.access = Access(self.options, own_header=True)
-        self.upstream = queues.upstream
-        self.relays: set[asyncio.Task[None]] = set()
-        # The variables that set up the sidecar, its keys among them, are not meant for the command.
-        own = {PREFIX + name.upper() for name in OPTIONS}
-        environment = {name: value for name, value in os.environ.items() if name not in own}
-        self._supervisor = Supervisor(command, environment, self.upstream) if command else None
-
-    def route(self, head: Head) -> tuple[type[Protocol], dict[str, str]] | None:
-        return None if self.registry.routes.find(head) is None else (Merging, {"path": head.path})
-
-    async def start(self) -> None:
-        self.upstream.start()
-        self.registry.queue_for(OTHERS)
-        for path in self.registry.routes.custom:
-            self.registry.confirm((path, ""))
-        await (self.upstream.wait_ready() if self._supervisor is None else self._supervisor.start())
-        self.registry.loading = False
-
-    def _reload_models(self) -> None:
-        """They are the upstream's."""
-
-    async def drain(self) -> None:
-        loop = asyncio.get_running_loop()
-        ends = loop.time() + self.options.grace_ms / 1000
-        await super().drain()
-        if self.relays:
-            await asyncio.wait(set(self.relays), timeout=max(0.0, ends - loop.time()))
-
-    async def stop(self) -> None:
-        await self.upstream.stop()
-        await super().stop()
-        if self._supervisor is not None:
-            await self._supervisor.stop()
 
 
 def run_sidecar(
@@ -95,12 +48,17 @@ def run_sidecar(
         )
     upstream = Upstream(addresses, ModelOptions(**overrides).timeout_ms / 1000, health_path)
     ignored = frozenset(name.strip().lower() for name in ignored_headers)
-    sidecar = Sidecar(Queues(settings, upstream, Routes(batch_routes), ignored), command)
+    # The variables that set up the sidecar, its keys among them, are not meant for the command.
+    variables = {PREFIX + name.upper() for name in OPTIONS}
+    environment = {name: value for name, value in os.environ.items() if name not in variables}
+    supervisor = Supervisor(command, environment, upstream) if command else None
+    queues = Queues(settings, upstream, Routes(batch_routes), ignored, supervisor)
+    sidecar = Service(queues, [MergingRoute(queues)], serve=serve_merged, is_sidecar=True)
 
     def build_app(_: Service) -> ASGIApp:
         from .app import sidecar_app
 
-        return sidecar_app(sidecar)
+        return sidecar_app(sidecar, upstream)
 
     def announce(_: Service, url: str) -> str:
         origins = ", ".join(address.origin + address.path for address in addresses)

@@ -145,7 +145,7 @@ class Check:
             yield self._random.choices(good, k=size)
 
     async def _try_company(self, company: list[Row]) -> None:
-        batcher = self._session.model.batcher
+        batcher = self._session.served.batcher
         company = company[: self._affordable_rows]
         before, outcomes, after = batcher.snapshot(), await self._call(company), batcher.snapshot()
         has_failing_row = any(row.fails for row in company)
@@ -181,7 +181,9 @@ class Check:
     def _affordable_rows(self) -> int:
         """A server would not make a call so long that it counts as stuck."""
         seconds = max(self._largest.ended - self._largest.started, 1e-9)
-        return max(2, int(self._largest.rows * self._session.model.batcher.limits.call_timeout / 4 / seconds))
+        return max(
+            2, int(self._largest.rows * self._session.served.batcher.limits.call_timeout / 4 / seconds)
+        )
 
     def _compare(self, first: Any, second: Any) -> Difference:
         if isinstance(first, Problem) and isinstance(second, Problem):

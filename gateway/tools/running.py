@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from carpool.handlers import media_types
 from carpool.handlers.forms import ReplyForm
 
-from ..serving.job import Answer
+from ..serving.awaiting import Answer
 from .session import Problem, Session, one_line, outcome
 from .sources import Source
 
@@ -77,7 +77,7 @@ class OfflineRun:
 
     async def _process(self, source: Source) -> Answer | Problem:
         async with self._readers:
-            while self._session.model.batcher.queued_bytes > _READ_AHEAD_BYTES:
+            while self._session.served.batcher.queued_bytes > _READ_AHEAD_BYTES:
                 await asyncio.sleep(_POLL_SECONDS)
             decoded = await self._session.decode(source)
         self._decoded += 1
@@ -115,7 +115,7 @@ class OfflineRun:
         """In rows, so that the bar moves within one large file too."""
         task, total = self._bar.add_task("", total=None), len(self._sources)
         while True:
-            rows = int(self._session.model.meter.batch_size.fold().sum)
+            rows = int(self._session.served.meter.batch_size.fold().sum)
             expected = self._rows * total / self._decoded if self._rows else None
             description = f"{self._done}/{total} inputs, {min(rows, self._rows):,} rows"
             self._bar.update(task, total=expected, completed=rows, description=description)

@@ -22,9 +22,11 @@ from ..config.settings import load_settings
 from ..config.targets import Target
 from ..errors import Failed, StartupError
 from ..logs import configure_logging
+from ..serving.awaiting import Answer, Awaited
 from ..serving.catalogue import inspect_folders
-from ..serving.job import Answer, AwaitedJob, Inference, RequestOptions, submit
+from ..serving.job import new_job
 from ..serving.registry import Registry
+from ..serving.request import Inference, RequestOptions
 from ..serving.served import ServedModel
 from .sources import Source, Unreadable
 
@@ -41,9 +43,10 @@ class Problem(Struct):
 
 
 class Session:
-    def __init__(self, model: ServedModel, parameters: Iterable[str]) -> None:
-        self.model = model
-        model.timeout = _NO_DEADLINE  # A call that is stuck still ends at `call_timeout_ms`.
+    def __init__(self, registry: Registry, served: ServedModel, parameters: Iterable[str]) -> None:
+        self._registry, self.served = registry, served
+        self.model = model = served.description
+        served.timeout = _NO_DEADLINE  # A call that is stuck still ends at `call_timeout_ms`.
         pairs = [text.partition("=") for text in parameters]
         if not all(equals for _, equals, _ in pairs):
             raise StartupError("--parameter is given as NAME=VALUE")
@@ -63,10 +66,11 @@ class Session:
 
     def submit(self, decoded: Decoded, form: ReplyForm) -> asyncio.Future[Answer]:
         """Queues at once, so that requests submitted with no `await` between them can share a call."""
-        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        awaited = Awaited()
         inference = Inference(self.model, decoded, form, RequestOptions(), self._parameters)
-        submit(AwaitedJob, inference, time.monotonic(), 0, future)
-        return future
+        job = new_job(self._registry, self.served, awaited, inference, time.monotonic(), 0)
+        self.served.batcher.submit(job)
+        return awaited.answer
 
 
 async def outcome(future: asyncio.Future[Answer]) -> Answer | Problem:
@@ -94,7 +98,7 @@ async def open_session(
         await registry.load(_needed(registry, name))
         models = {model.name: model for model in registry}
         _check_choice(list(models), name)
-        yield Session(models[name or next(iter(models))], parameters)
+        yield Session(registry, models[name or next(iter(models))], parameters)
     finally:
         await registry.stop()
 

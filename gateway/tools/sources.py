@@ -20,9 +20,10 @@ from carpool.handlers.contract import BodyHints, Decoded
 from carpool.handlers.errors import MissingExtra
 
 from ..client.file_types import type_of_file
+from ..serving.description import ModelDescription
 
 if TYPE_CHECKING:
-    from ..serving.served import ServedModel
+    pass
 
 INLINE = "inline.json"
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
@@ -46,7 +47,7 @@ class Source(Struct):
         except OSError as error:
             raise Unreadable(error.strerror or str(error)) from None
 
-    def decode(self, model: ServedModel) -> Decoded:
+    def decode(self, model: ModelDescription) -> Decoded:
         """Raises `Unreadable`, `BadInput` or `MissingExtra`. It blocks, so call it on a thread."""
         body, filename = self.read(), self.filename
         if filename.lower().endswith(".gz") and model.signature.inputs[0].kind != "bytes":

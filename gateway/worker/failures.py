@@ -56,9 +56,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def status_of(failure: Failure) -> int:
-    if failure.cause is Cause.BAD_INPUT:
-        return failure.detail if type(failure.detail) is int else 400
-    return _STATUS_OF_CAUSE[failure.cause]
+    return failure.detail if type(failure.detail) is int else _STATUS_OF_CAUSE.get(failure.cause, 400)
 
 
 def format_error(error: BaseException) -> str:

@@ -5,19 +5,17 @@ import io
 from contextlib import asynccontextmanager
 
 from carpool.config.settings import load_settings
-from carpool.protocols.routes import ROUTES
 from carpool.server.asgi.app import build_app
 from carpool.server.http.connection import Connection
 from carpool.server.http.lane import Lane
-from carpool.server.service import Service
-from carpool.serving.registry import Registry
+from carpool.server.service import model_service
 from tests.serving import PATIENCE
 from tests.wire import read_response
 
 
 @asynccontextmanager
 async def lane_for(*targets, **options):
-    service = Service(Registry(load_settings(targets, options), in_process=True), ROUTES)
+    service = model_service(load_settings(targets, options), in_process=True)
     await service.start()
     try:
         yield Lane(service, build_app(service))

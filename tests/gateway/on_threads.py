@@ -4,12 +4,10 @@ import json
 import sys
 
 from carpool.config.settings import load_settings
-from carpool.protocols.routes import ROUTES
 from carpool.server.asgi.app import build_app
 from carpool.server.banner import banner
 from carpool.server.run import run
-from carpool.server.service import Service
-from carpool.serving.registry import Registry
+from carpool.server.service import model_service
 
 
 def on_threads(python, *targets, **options):
@@ -19,4 +17,4 @@ def on_threads(python, *targets, **options):
 
 if __name__ == "__main__":
     settings = load_settings(sys.argv[2:], json.loads(sys.argv[1]))
-    run(Service(Registry(settings, in_process=True), ROUTES), build_app, banner)
+    run(model_service(settings, in_process=True), build_app, banner)

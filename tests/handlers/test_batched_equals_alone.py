@@ -84,7 +84,10 @@ def check(served, requests):
         for (request, form), answer in zip(batch, together, strict=True):
             assert comparable(answer) == comparable(served.run(request, forms=[form])[0])
             if request.rows > 1:
-                assert comparable(answer) == comparable(served.run_in_pieces(request, 1, form))
+                in_pieces = served.run_in_pieces(request, 1, form)
+                # One that has a bad row, and also asks for an output that is missing, may hear of either.
+                has_two_faults = form.outputs and type(answer) is type(in_pieces) is BadInput
+                assert has_two_faults or comparable(answer) == comparable(in_pieces)
 
 
 @seeded

@@ -13,13 +13,13 @@ from carpool.handlers.item_types import ItemType
 from carpool.handlers.media.files import from_base64
 
 from ...config.tasks import Task
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
 from ..records import from_table
 
 _FILE_KINDS = ("image", "audio", "bytes")
 
 
-def declared_types(model: ServedModel) -> set[str]:
+def declared_types(model: ModelDescription) -> set[str]:
     """The JSON types that the annotation of a sole input names."""
     first, *others = model.signature.inputs
     if others:
@@ -28,7 +28,7 @@ def declared_types(model: ServedModel) -> set[str]:
 
 
 def decode_rows(
-    model: ServedModel, task: Task, rows: list[Any], single: bool, parameters: dict[str, Any]
+    model: ModelDescription, task: Task, rows: list[Any], single: bool, parameters: dict[str, Any]
 ) -> Decoded:
     """A field or parameter that the model takes as the other is moved across."""
     first, *others = specs = model.signature.inputs
@@ -78,7 +78,7 @@ def _file(value: Any, spec: InputSpec) -> Any:
     return value
 
 
-def decode_table(model: ServedModel, table: dict[str, list[Any]]) -> Decoded:
+def decode_table(model: ModelDescription, table: dict[str, list[Any]]) -> Decoded:
     """The API's cells are text, so they are read as numbers where the model has declared numbers."""
     first, *others = model.signature.inputs
     if first.kind == "frame" and not others:
@@ -97,7 +97,9 @@ def _number(cell: Any) -> Any:
     return cell
 
 
-def size_header(model: ServedModel, task: Task, rows: list[Any], decoded: Decoded) -> tuple[str, str] | None:
+def size_header(
+    model: ModelDescription, task: Task, rows: list[Any], decoded: Decoded
+) -> tuple[str, str] | None:
     """The `x-compute-*` header that says how much input there was."""
     if task.takes in ("image", "tensor") or "image" in task.fields:
         return "x-compute-images", str(decoded.rows)

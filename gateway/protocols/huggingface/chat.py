@@ -15,8 +15,9 @@ from carpool.handlers.forms import ReplyForm
 
 from ...config.tasks import TASKS
 from ...model.response_metadata import PROMPT_TOKENS, token_count
-from ...serving.job import Inference, RequestOptions
+from ...serving.description import ModelDescription
 from ...serving.registry import Registry
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import Reply
 from ..base import Protocol
 from ..openai.protocol import bad_field, named_model, openai_error, read_object
@@ -41,9 +42,10 @@ class ChatCompletions(Protocol):
     reads = ("lora",)
     stream_end = b"data: [DONE]\n\n"
 
-    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
-        self._registry, self._is_named = registry, bool(place)
-        self.model = registry.find(place["name"]) if place else registry.sole()
+    def __init__(
+        self, model: ModelDescription | None, headers: Mapping[str, str], registry: Registry, is_named: bool
+    ) -> None:
+        self.model, self._registry, self._is_named = model, registry, is_named
         self._given = {"lora_adapter": headers["lora"]} if "lora" in headers else {}
 
     def parse(self, body: bytes, options: RequestOptions) -> Inference:

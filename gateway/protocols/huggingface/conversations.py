@@ -6,11 +6,11 @@ from typing import Any
 
 from carpool.handlers.errors import BadInput
 
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
 from .binding import declared_types
 
 
-def takes_messages(model: ServedModel) -> bool:
+def takes_messages(model: ModelDescription) -> bool:
     return "array" in declared_types(model)
 
 

@@ -17,11 +17,11 @@ from carpool.handlers.forms import ReplyForm
 
 from ...config.tasks import TASKS, Task
 from ...errors import HttpError
-from ...serving.job import Inference, RequestOptions
+from ...serving.description import ModelDescription, ModelName
 from ...serving.registry import Registry
-from ...serving.served import ServedModel
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import Reply, error_reply
-from ..base import Protocol
+from ..base import Place, Protocol
 from ..native.protocol import query_parameters
 from ..vectors import MAX_TEXTS, checked_dimensions
 from .binding import declared_types, decode_rows, decode_table, size_header
@@ -42,10 +42,9 @@ _OFF_BY_DEFAULT = ("details", "decoder_input_details", "do_sample", "watermark",
 
 class InferenceApi(Protocol):
     reads = ("content-type", "accept", "lora")
-    model: ServedModel
 
-    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
-        self.model = model = registry.find(place["name"]) if place else _sole(registry)
+    def __init__(self, model: ModelDescription, headers: Mapping[str, str]) -> None:
+        self.model = model
         if model.options.task not in TASKS:
             raise BadInput(f"model {model.name!r} has no task: set its task option, or post to /{model.name}")
         self._task = task = TASKS[model.options.task]
@@ -214,13 +213,11 @@ class InferenceApi(Protocol):
         return error_reply(status, failure.message)
 
 
-def _sole(registry: Registry) -> ServedModel:
-    if registry.loading:
-        raise HttpError(503, "the models are still loading")
-    if (sole := registry.sole()) is None:
-        known = ", ".join([model.name for model in registry][:20]) or "none"
+def name_model(registry: Registry, headers: Mapping[str, str], place: Place) -> ModelName:
+    if (sole := registry.sole_once_loaded()) is None:
+        known = registry.some_names()
         raise HttpError(404, f"POST / is for a sole model: post to /models/NAME; this server has: {known}")
-    return sole
+    return ModelName(sole.name)
 
 
 def _form_for(task: Task, accept: str) -> ReplyForm:

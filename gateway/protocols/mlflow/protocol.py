@@ -15,13 +15,12 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 from carpool.handlers.tensors import show
 
-from ...errors import HttpError
-from ...serving.job import Inference, RequestOptions
+from ...serving.description import ModelDescription, ModelName
 from ...serving.registry import Registry
-from ...serving.served import ServedModel
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import Reply
-from ...wire.mlflow import INPUT_KEYS, PARAMETERS_KEY, PATH, UNWRAPPED_KEYS, write_error, write_reply
-from ..base import Protocol, Route
+from ...wire.mlflow import INPUT_KEYS, PARAMETERS_KEY, UNWRAPPED_KEYS, write_error, write_reply
+from ..base import Place, Protocol
 from ..native.protocol import query_parameters
 from ..records import from_table
 
@@ -32,10 +31,9 @@ _STARTS_AS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 
 class Invocations(Protocol):
     reads = ("content-type", "accept", _CUSTOM_ATTRIBUTES)
-    model: ServedModel
 
-    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
-        self.model = model = _choose(registry, headers, place)
+    def __init__(self, model: ModelDescription, headers: Mapping[str, str]) -> None:
+        self.model = model
         self.inline_bytes = model.decoder.inline_bytes
         accept = headers.get("accept", "")
         self._wants_file = accept.startswith(("image/", "audio/", media_types.OCTET_STREAM))
@@ -77,21 +75,18 @@ class Invocations(Protocol):
         return write_error(status, failure.message)
 
 
-def _choose(registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> ServedModel:
+def name_model(registry: Registry, headers: Mapping[str, str], place: Place) -> ModelName:
     if "name" in place:
-        return registry.find(place["name"])
+        return ModelName(place["name"])
     # Of a caller's own headers, SageMaker passes on only this one.
     if chosen := _CHOSEN.search(headers.get(_CUSTOM_ATTRIBUTES, "")):
-        return registry.find(chosen[1])
-    if registry.loading:
-        raise HttpError(503, "the models are still loading")
-    if (sole := registry.sole()) is None:
-        known = ", ".join([model.name for model in registry][:20]) or "none"
+        return ModelName(chosen[1])
+    if (sole := registry.sole_once_loaded()) is None:
         raise BadInput(
             "name a model: post to /models/NAME/invocations, or on SageMaker give "
-            f"CustomAttributes as model=NAME; this server has: {known}"
+            f"CustomAttributes as model=NAME; this server has: {registry.some_names()}"
         )
-    return sole
+    return ModelName(sole.name)
 
 
 def _no_format(found: str) -> BadInput:
@@ -100,7 +95,7 @@ def _no_format(found: str) -> BadInput:
     )
 
 
-def _decode(model: ServedModel, request: dict[str, Any]) -> Decoded:
+def _decode(model: ModelDescription, request: dict[str, Any]) -> Decoded:
     if len(request) != 1 or request.keys().isdisjoint(INPUT_KEYS):
         raise _no_format(f"it has {', '.join(map(show, list(request)[:5])) or 'none'}")
     ((name, value),) = request.items()
@@ -117,11 +112,11 @@ def _decode(model: ServedModel, request: dict[str, Any]) -> Decoded:
     return model.decoder.from_columns(value)
 
 
-def _decode_whole(model: ServedModel, request: dict[str, Any]) -> Decoded:
+def _decode_whole(model: ModelDescription, request: dict[str, Any]) -> Decoded:
     return structs.replace(model.decoder.from_rows([request]), single=True)
 
 
-def _decode_split(model: ServedModel, table: Any) -> Decoded:
+def _decode_split(model: ModelDescription, table: Any) -> Decoded:
     if not isinstance(table, dict) or not isinstance(table.get("data"), list):
         raise BadInput('dataframe_split must be an object whose "data" is a list of rows')
     if unknown := table.keys() - {"data", "columns", "index"}:
@@ -136,7 +131,7 @@ def _decode_split(model: ServedModel, table: Any) -> Decoded:
     return from_table(model, names, rows)
 
 
-def _decode_records(model: ServedModel, records: Any) -> Decoded:
+def _decode_records(model: ModelDescription, records: Any) -> Decoded:
     if not isinstance(records, list):
         raise BadInput(f"dataframe_records is {show(records)}; expected a list of objects")
     first, *others = model.signature.inputs
@@ -149,6 +144,3 @@ def _decode_records(model: ServedModel, records: Any) -> Decoded:
                 return model.decoder.from_rows(records)
             raise BadInput(f"row {number} of dataframe_records does not have the keys of row 1")
     return from_table(model, names, [[record[name] for name in names] for record in records])
-
-
-ROUTES = [Route(PATH, Invocations), Route("/models/{name}/invocations", Invocations)]

@@ -10,12 +10,11 @@ from carpool.handlers.contract import BodyHints, Orient
 from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
-from ...serving.job import Inference, RequestOptions
-from ...serving.registry import Registry
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import JSON, Reply
 from ...wire.native import BATCH_HEADER
-from ..base import Protocol, Route, read_flag
+from ..base import Protocol, read_flag
 
 MAX_QUERY_FIELDS = 1000
 
@@ -24,13 +23,12 @@ _LONGEST_QUERY = 128
 
 
 class Native(Protocol):
-    model: ServedModel
     reads = ("content-type", "accept", "x-orient", "x-output-orient", BATCH_HEADER)
     bare = True
     error_event = b"event: error\n"
 
-    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
-        self.model = model = registry.find(place["name"], place.get("version"))
+    def __init__(self, model: ModelDescription, headers: Mapping[str, str]) -> None:
+        self.model = model
         options = model.options
         many = read_flag(headers, BATCH_HEADER, options.batch_input)
         hints = BodyHints(
@@ -62,7 +60,7 @@ class Native(Protocol):
         return Reply(result) if type(result) is bytes else Reply(result.body, result.content_type)
 
 
-def query_parameters(model: ServedModel, query: str) -> dict[str, Any]:
+def query_parameters(model: ModelDescription, query: str) -> dict[str, Any]:
     if not query:
         return {}
     try:
@@ -79,6 +77,3 @@ def _orient(headers: Mapping[str, str], name: str) -> Orient | None:
     if text is not None and text not in get_args(Orient):
         raise BadInput(f"header {name} must be one of {', '.join(get_args(Orient))}; got {text[:40]!r}")
     return cast(Orient | None, text)
-
-
-ROUTES = [Route("/_carpool/models/{name}/versions/{version}", Native), Route("/{name}", Native)]

@@ -14,14 +14,14 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.item_types import ItemType
 from carpool.handlers.tensors import show
 
-from ...errors import Failed, HttpError
+from ...errors import Failed
 from ...model.response_metadata import PROMPT_TOKENS, token_count
-from ...serving.job import Inference, RequestOptions
+from ...serving.description import ModelDescription, ModelName
 from ...serving.registry import Registry
-from ...serving.served import ServedModel
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import Reply
-from ...wire.openai import INPUT_KEY, PATH, write_error, write_reply
-from ..base import Protocol, Route
+from ...wire.openai import INPUT_KEY, write_error, write_reply
+from ..base import Place, Protocol
 from ..vectors import MAX_TEXTS, checked_dimensions, shortened, vectors_of
 
 _TENSORS = ReplyForm("tensors")
@@ -59,14 +59,11 @@ def read_object(body: bytes, registry: Registry) -> dict[str, Any]:
     return {key: value for key, value in request.items() if value is not None}
 
 
-def named_model(registry: Registry, name: Any) -> ServedModel:
+def named_model(registry: Registry, name: Any) -> ModelDescription:
     if name is None or name == "":
-        if registry.loading:
-            raise HttpError(503, "the models are still loading")
-        if (sole := registry.sole()) is None:
-            known = ", ".join([model.name for model in registry][:20]) or "none"
-            raise bad_field("model", f'"model" is required; this server has: {known}')
-        return sole
+        if (sole := registry.sole_once_loaded()) is None:
+            raise bad_field("model", f'"model" is required; this server has: {registry.some_names()}')
+        return sole.description
     if not isinstance(name, str):
         raise bad_field("model", f'"model" is {show(name)}; expected a name')
     if not registry.versions(name):
@@ -75,15 +72,22 @@ def named_model(registry: Registry, name: Any) -> ServedModel:
                 registry.launched[key].target.source == f"hf:{name}"
                 for key in registry.identities(model.name)
             ):
-                return model
-    return registry.find(name)
+                return registry.find(model.name).description
+    return registry.find(name).description
+
+
+def name_sole_model(registry: Registry, headers: Mapping[str, str], place: Place) -> ModelName | None:
+    """The body names the model. If there is only one, overload is still refused before that is read."""
+    sole = registry.sole()
+    return None if sole is None else ModelName(sole.name)
 
 
 class Embeddings(Protocol):
     render_error = staticmethod(openai_error)
 
-    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
-        self.model = registry.sole()  # If there is one, overload is refused before the body is read.
+    def __init__(
+        self, model: ModelDescription | None, headers: Mapping[str, str], registry: Registry
+    ) -> None:
         self._registry = registry
 
     def parse(self, body: bytes, options: RequestOptions) -> Inference:
@@ -142,7 +146,7 @@ def _is_token_ids(row: Any) -> bool:
     return type(row) is list and set(map(type, row)) == {int} and min(row) >= 0 and max(row) < 1 << 63
 
 
-def _check_model(model: ServedModel, has_ids: bool) -> None:
+def _check_model(model: ModelDescription, has_ids: bool) -> None:
     first, *others = model.signature.inputs
     if model.options.task not in _EMBEDDING_TASKS or others or first.kind not in ("json", "array", "series"):
         raise bad_field("model", f"model {model.name!r} does not embed text")
@@ -167,6 +171,3 @@ def _reply(inference: Inference, result: Any, tokens: int | None) -> Reply:
             raise bad_field("dimensions", str(error)) from None
     tokens = asked.token_ids if tokens is None else tokens
     return Reply(jsonio.encode(write_reply(model.name, vectors, tokens, asked.base64)))
-
-
-ROUTES = [Route(PATH, Embeddings)]

@@ -8,7 +8,7 @@ from typing import Any
 from carpool.handlers.errors import BadInput, TooLarge
 from carpool.handlers.item_types import ItemType
 
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
 
 MAX_CONTEXT_VALUES = 1_000_000  # Once the context has been copied into each example.
 
@@ -16,7 +16,7 @@ _SCORE_OUTPUTS = ("scores", "predict_proba", "probabilities", "output_probabilit
 _NUMBERS = (int, float)
 
 
-def rows_of_examples(request: Any, model: ServedModel) -> list[Any]:
+def rows_of_examples(request: Any, model: ModelDescription) -> list[Any]:
     examples = request.get("examples") if isinstance(request, dict) else None
     if not isinstance(examples, list) or not examples:
         raise BadInput('the body must be a JSON object with "examples", a list of at least one')
@@ -85,7 +85,7 @@ def _is_pair(value: Any) -> bool:
     )
 
 
-def _takes_bare_values(model: ServedModel) -> bool:
+def _takes_bare_values(model: ModelDescription) -> bool:
     """If so, an example's only feature is the row, whatever its name."""
     first, *others = model.signature.inputs
     if others or first.kind == "frame":

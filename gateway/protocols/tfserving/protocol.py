@@ -12,13 +12,13 @@ from carpool.handlers import jsonio
 from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
-from ...serving.job import Inference, RequestOptions
+from ...serving.description import ModelDescription, ModelName
 from ...serving.registry import Registry
-from ...serving.served import ServedModel
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import Reply
 from ...wire.native import BATCH_HEADER
-from ...wire.tfserving import MODEL_PATHS, write_reply
-from ..base import Protocol, Route, read_flag
+from ...wire.tfserving import write_reply
+from ..base import Place, Protocol, read_flag
 from ..native.protocol import query_parameters
 from .examples import rows_of_examples, to_classes, to_number
 
@@ -30,18 +30,17 @@ _VALUES = ReplyForm("values")
 SIGNATURE = "serving_default"
 
 
-def find_model(registry: Registry, place: Mapping[str, str]) -> ServedModel:
+def name_model(registry: Registry, headers: Mapping[str, str], place: Place) -> ModelName:
     if "label" in place:
-        return registry.find_labelled(place["name"], place["label"])
-    return registry.find(place["name"], place.get("version"))
+        return ModelName(place["name"], registry.find_labelled(place["name"], place["label"]).version)
+    return ModelName(place["name"], place.get("version"))
 
 
 class _Verb(Protocol):
     reads = (BATCH_HEADER,)
-    model: ServedModel
 
-    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
-        self.model = model = find_model(registry, place)
+    def __init__(self, model: ModelDescription, headers: Mapping[str, str]) -> None:
+        self.model = model
         self.inline_bytes = model.decoder.inline_bytes
         self._many = read_flag(headers, BATCH_HEADER, True)
         self._plain: str | None = (
@@ -102,8 +101,3 @@ class Classify(_OnExamples):
 class Regress(_OnExamples):
     def render(self, inference: Inference, result: Any) -> Reply:
         return Reply(jsonio.dumps({"results": list(map(to_number, result))}, nan_tokens=True))
-
-
-_VERBS: dict[str, type[Protocol]] = {"predict": Predict, "classify": Classify, "regress": Regress}
-
-ROUTES = [Route(f"{path}:{verb}", protocol) for verb, protocol in _VERBS.items() for path in MODEL_PATHS]

@@ -11,7 +11,7 @@ from carpool.handlers.forms import ReplyForm
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.tensors import show
 
-from ...serving.job import Inference, RequestOptions
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import Reply
 from ...wire.v2.messages import text_in
 from .options import RESERVED, model_parameters, request_options

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from carpool.handlers.forms import ReplyForm
 
-from ...serving.job import Inference, RequestOptions
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
+from ...serving.request import Inference, RequestOptions
 from ...wire.v2.messages import Request, flag_in
 from .content_types import REQUEST_TYPES, content_type_in
 from .inputs import read_inputs, sample_names
@@ -18,7 +18,7 @@ FLAT = ReplyForm("flat")
 
 
 def to_inference(
-    model: ServedModel,
+    model: ModelDescription,
     request: Request,
     options: RequestOptions,
     memory: SharedMemory,

@@ -12,7 +12,7 @@ from carpool.handlers.item_types import ItemType
 from carpool.handlers.tensors import show
 
 from ...config.options import ServerOptions
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
 from ...wire.v2.messages import Request
 from ...wire.v2.tensors import TEXT_TYPES, Array, read_tensor
 from . import content_types
@@ -21,7 +21,7 @@ from .shared_memory import SharedMemory
 _INLINE_BINARY_BYTES = 4 << 20  # Numbers in the binary layout need no parsing.
 
 
-def inline_bytes(model: ServedModel, options: ServerOptions, binary: bool) -> int:
+def inline_bytes(model: ModelDescription, options: ServerOptions, binary: bool) -> int:
     """The longest request that is quick enough to decode on the event loop."""
     if _takes_only_numbers(model):
         return _INLINE_BINARY_BYTES if binary else model.decoder.inline_bytes
@@ -29,12 +29,14 @@ def inline_bytes(model: ServedModel, options: ServerOptions, binary: bool) -> in
     return -1 if options.allow_shared_memory else model.decoder.inline_bytes
 
 
-def _takes_only_numbers(model: ServedModel) -> bool:
+def _takes_only_numbers(model: ModelDescription) -> bool:
     specs = model.signature.inputs
     return all(spec.kind == "array" and spec.dtype not in (None, "str", "bytes") for spec in specs)
 
 
-def read_inputs(model: ServedModel, request: Request, content_type: str, memory: SharedMemory) -> Decoded:
+def read_inputs(
+    model: ModelDescription, request: Request, content_type: str, memory: SharedMemory
+) -> Decoded:
     if not request.inputs:
         raise BadInput("the request has no inputs")
     _fetch_shared(request, memory)
@@ -68,7 +70,7 @@ def read_inputs(model: ServedModel, request: Request, content_type: str, memory:
     return model.decoder.from_tensors(tensors)
 
 
-def sample_names(model: ServedModel, request: Request) -> list[str]:
+def sample_names(model: ModelDescription, request: Request) -> list[str]:
     """The tensors' names, if each is one row for the model's one input, as Proteus's client sends them."""
     specs = model.signature.inputs
     if len(request.inputs) < 2 or len(specs) > 1 or specs[0].kind == "frame":

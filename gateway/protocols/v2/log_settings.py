@@ -1,4 +1,4 @@
-"""Triton's log settings, applied to the server's own log. Like that log, they belong to the process."""
+"""Triton's log settings, applied to the server's own log."""
 
 from __future__ import annotations
 
@@ -14,33 +14,38 @@ from ...logs import log
 _SWITCHES = {"log_info": logging.INFO, "log_warning": logging.WARNING, "log_error": logging.ERROR}
 _TIME_FORMATS = {"default": None, "ISO8601": "%Y-%m-%dT%H:%M:%S%z"}
 
-_changed: dict[str, Any] = {}
 
+class LogSettings:
+    def __init__(self) -> None:
+        self._changed: dict[str, Any] = {}
 
-def log_settings() -> dict[str, Any]:
-    switches = {name: log.isEnabledFor(level) for name, level in _SWITCHES.items()}
-    verbose = int(log.isEnabledFor(logging.DEBUG))
-    return {"log_file": "", **switches, "log_verbose_level": verbose, "log_format": "default"} | _changed
+    def settings(self) -> dict[str, Any]:
+        switches = {name: log.isEnabledFor(level) for name, level in _SWITCHES.items()}
+        verbose = int(log.isEnabledFor(logging.DEBUG))
+        return {
+            "log_file": "",
+            **switches,
+            "log_verbose_level": verbose,
+            "log_format": "default",
+        } | self._changed
 
+    def update(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """If one is refused, none changes."""
+        settings = self.settings()
+        for name, value in changes.items():
+            _check(name, value, settings)
+        self._changed.update(settings, **changes)
+        # The level lets through all that a switch might want, and the filter applies the switches.
+        log.setLevel(logging.DEBUG if self._changed["log_verbose_level"] else logging.INFO)
+        log.addFilter(self._is_wanted)
+        if "log_format" in changes:
+            for handler in log.handlers:
+                handler.formatter = handler.formatter or logging.Formatter()
+                handler.formatter.datefmt = _TIME_FORMATS[changes["log_format"]]
+        return self.settings()
 
-def update_log_settings(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """If one is refused, none changes."""
-    settings = log_settings()
-    for name, value in changes.items():
-        _check(name, value, settings)
-    _changed.update(settings, **changes)
-    # The level lets through all that a switch might want, and the filter applies the switches.
-    log.setLevel(logging.DEBUG if _changed["log_verbose_level"] else logging.INFO)
-    log.addFilter(_is_wanted)
-    if "log_format" in changes:
-        for handler in log.handlers:
-            handler.formatter = handler.formatter or logging.Formatter()
-            handler.formatter.datefmt = _TIME_FORMATS[changes["log_format"]]
-    return log_settings()
-
-
-def _is_wanted(record: logging.LogRecord) -> bool:
-    return all(_changed[name] for name, level in _SWITCHES.items() if level == record.levelno)
+    def _is_wanted(self, record: logging.LogRecord) -> bool:
+        return all(self._changed[name] for name, level in _SWITCHES.items() if level == record.levelno)
 
 
 def _check(name: str, value: Any, settings: Mapping[str, Any]) -> None:

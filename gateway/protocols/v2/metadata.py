@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...serving.description import ModelDescription
 from ...serving.model_config import PLATFORM, TensorSpec, input_tensors, output_tensors
 from ...serving.registry import Registry
-from ...serving.served import ServedModel
 from ...version import __version__
 
 EXTENSIONS = (
@@ -30,7 +30,7 @@ def server_metadata() -> dict[str, Any]:
     return {"name": PLATFORM, "version": __version__, "extensions": list(EXTENSIONS)}
 
 
-def model_metadata(registry: Registry, model: ServedModel) -> dict[str, Any]:
+def model_metadata(registry: Registry, model: ModelDescription) -> dict[str, Any]:
     def described(tensors: list[TensorSpec]) -> list[dict[str, Any]]:
         return [
             {"name": name, "datatype": datatype, "shape": [-1, *shape]} for name, datatype, shape in tensors

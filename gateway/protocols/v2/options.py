@@ -11,8 +11,8 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
 from ...model.context import SequenceStep
-from ...serving.job import RequestOptions
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
+from ...serving.request import RequestOptions
 from ...wire.v2.messages import Values, count_in, flag_in
 from ..base import MAX_REQUEST_ID_CHARS
 
@@ -46,7 +46,7 @@ def request_options(
     return structs.replace(from_headers, id=request_id, timeout=timeout, priority=priority, sequence=sequence)
 
 
-def model_parameters(model: ServedModel, parameters: Values) -> str:
+def model_parameters(model: ModelDescription, parameters: Values) -> str:
     return model.parameters.encode(
         {
             name: value

@@ -15,20 +15,20 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.tensors import object_array
 
-from ...serving.job import Inference, RequestOptions
-from ...serving.registry import Registry
-from ...serving.served import ServedModel
+from ...config.options import ServerOptions
+from ...serving.description import ModelDescription
+from ...serving.request import Inference, RequestOptions
 from ...wire.http import Reply
 from ...wire.v2.messages import Input, Request, convert
 from ...wire.v2.rest import attach_binary, detach_binary, join_body, json_length, split_body, write_tensor
 from ...wire.v2.tensors import DATATYPES, JSON_LENGTH
 from ..base import MAX_REQUEST_ID_CHARS, Protocol
-from . import quick
+from . import json_fast_path
 from .inference import FLAT, to_inference
 from .inputs import inline_bytes
 from .options import new_id
 from .outputs import PLAIN, OutputTensor, output_tensors, reply_parameters
-from .shared_memory import shared_memory_of
+from .shared_memory import SharedMemory
 
 MAX_COMPRESSED_BYTES = 2 << 20  # It is done on the event loop, where more would hold up other callers.
 
@@ -37,15 +37,16 @@ _encode = jsonio.encode
 
 class Infer(Protocol):
     reads = (JSON_LENGTH, "accept-encoding")
-    model: ServedModel
     streams = False
     priority_in_body = True
 
-    def __init__(self, registry: Registry, headers: Mapping[str, str], place: Mapping[str, str]) -> None:
-        self.model = model = registry.find(place["name"], place.get("version"))
-        self._memory = shared_memory_of(registry)
+    def __init__(
+        self, model: ModelDescription, headers: Mapping[str, str], memory: SharedMemory, server: ServerOptions
+    ) -> None:
+        self.model = model
+        self._memory = memory
         self._json_length = json_length(headers.get(JSON_LENGTH))
-        self._quick = quick.fast_path_reader(model) if self._json_length is None else None
+        self._fast_path = json_fast_path.fast_path_reader(model) if self._json_length is None else None
         # Most clients list every coding that they know, unasked. One that names just one means it.
         coding = headers.get("accept-encoding", "").strip().lower()
         self._coding = coding if coding in ("gzip", "deflate") and not self.streams else None
@@ -54,10 +55,14 @@ class Infer(Protocol):
             _encode(model.version),
         )
         is_binary = self._json_length is not None and self._json_length <= model.decoder.inline_bytes
-        self.inline_bytes = inline_bytes(model, registry.settings.server, is_binary)
+        self.inline_bytes = inline_bytes(model, server, is_binary)
 
     def parse(self, body: bytes, options: RequestOptions) -> Inference:
-        if self._quick is not None and len(body) <= quick.MAX_BODY_BYTES and (read := self._quick(body)):
+        if (
+            self._fast_path is not None
+            and len(body) <= json_fast_path.MAX_BODY_BYTES
+            and (read := self._fast_path(body))
+        ):
             decoded, request_id = read
             if not request_id or len(request_id) <= MAX_REQUEST_ID_CHARS:
                 if request_id or not options.id:
@@ -130,7 +135,7 @@ def _sole_output(dtype: str, shape: tuple[int, ...]) -> bytes:
     return b',"outputs":[%b,"data":' % outline[:-1]
 
 
-def _raw_input(model: ServedModel, body: bytes) -> Input:
+def _raw_input(model: ModelDescription, body: bytes) -> Input:
     """A body with no JSON at all, whose type and shape the model must declare."""
     spec, *others = model.signature.inputs
     if not others and (spec.kind in ("json", "image", "audio", "bytes") or spec.dtype in ("str", "bytes")):

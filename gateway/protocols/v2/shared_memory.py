@@ -14,7 +14,6 @@ from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
 from ...errors import HttpError
-from ...serving.registry import Registry
 from ...wire.v2.messages import Values, count_in, text_in
 
 Place = Literal["system", "cuda"]
@@ -160,12 +159,3 @@ class SharedMemory:
             raise BadInput(f"region {show(name)} is already registered")
         if len(self._regions) >= MAX_REGIONS:
             raise BadInput(f"{MAX_REGIONS} regions are registered, which is the limit")
-
-
-_memories: weakref.WeakKeyDictionary[Registry, SharedMemory] = weakref.WeakKeyDictionary()
-
-
-def shared_memory_of(registry: Registry) -> SharedMemory:
-    if registry not in _memories:
-        _memories[registry] = SharedMemory(registry.settings.server.max_body_bytes)
-    return _memories[registry]

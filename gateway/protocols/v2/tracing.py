@@ -8,15 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
 
-from carpool.batching.ticket import Timing
 from carpool.handlers.errors import BadInput
 from carpool.handlers.tensors import show
 
 from ...logs import log
-from ...serving.job import Job
+from ...serving.description import ModelDescription
 from ...serving.registry import Registry
+from ...serving.request import Ended
 
 MAX_LOG_FREQUENCY = 10_000
 
@@ -39,7 +38,7 @@ class Tracing:
     """It watches requests only while some trace level is on."""
 
     def __init__(self, registry: Registry) -> None:
-        self._registry: Registry = proxy(registry)
+        self._registry = registry
         self._changed: dict[str, dict[str, Any]] = {"": {}}  # By model; "" holds those for all.
         self._seen: Counter[str] = Counter()
         self._unwritten: list[str] = []
@@ -59,14 +58,16 @@ class Tracing:
         self._changed[model] = {name: value for name, value in merged.items() if value is not None}
         self._flush()
         is_on = any(own.get("trace_level") == ["TIMESTAMPS"] for own in self._changed.values())
-        for watchers in [self._registry.watchers, *(one.watchers for one in self._registry.all_versions())]:
-            watchers[:] = [watcher for watcher in watchers if watcher != self._watch]
-            if is_on:
-                watchers.append(self._watch)
+        observers = self._registry.observers
+        observers[:] = [observer for observer in observers if observer != self._watch]
+        if is_on:
+            observers.append(self._watch)
         return self.settings(model)
 
-    def _watch(self, job: Job, status: int, timing: Timing | None) -> None:
-        name = job.inference.model.name
+    def _watch(self, ended: Ended) -> None:
+        if ended.model is None or ended.rows is None:  # It was never queued.
+            return
+        name = ended.model.name
         own, common = self._changed.get(name, {}), self._changed[""]
         settings = _DEFAULTS | common | own
         if settings["trace_level"] != ["TIMESTAMPS"] or settings["trace_count"] == 0:
@@ -76,7 +77,7 @@ class Tracing:
             return
         if settings["trace_count"] > 0:
             (own if "trace_count" in own else common)["trace_count"] -= 1
-        self._unwritten.append(_trace(job, status, timing))
+        self._unwritten.append(_trace(ended, ended.model))
         if len(self._unwritten) >= settings["log_frequency"] or settings["trace_count"] == 1:
             self._flush()
 
@@ -86,17 +87,17 @@ class Tracing:
         self._unwritten.clear()
 
 
-def _trace(job: Job, status: int, timing: Timing | None) -> str:
-    model = job.inference.model
-    moments = {"REQUEST_START": job.arrival}
+def _trace(ended: Ended, model: ModelDescription) -> str:
+    timing = ended.timing
+    moments = {"REQUEST_START": ended.arrival}
     if timing is not None:
         moments |= {"COMPUTE_START": timing.started, "COMPUTE_END": timing.ended}
     moments["REQUEST_END"] = time.monotonic()
     trace = {
         "model_name": model.name,
         "model_version": model.version,
-        "request_id": job.inference.options.id,
-        "status": status,
+        "request_id": ended.options.id,
+        "status": ended.status,
         "batch_size": timing.rows if timing else None,
         "timestamps": [{"name": name, "ns": round(moment * 1e9)} for name, moment in moments.items()],
     }
@@ -122,12 +123,3 @@ def _checked(name: str, value: Any) -> Any:
     if not (len(text) < 12 and text.removeprefix("-").isdecimal() and low <= int(text) <= high):
         raise BadInput(f"{name} is {show(value)}; expected a whole number from {low} to {high}")
     return int(text)
-
-
-_tracings: WeakKeyDictionary[Registry, Tracing] = WeakKeyDictionary()
-
-
-def tracing_of(registry: Registry) -> Tracing:
-    if registry not in _tracings:
-        _tracings[registry] = Tracing(registry)
-    return _tracings[registry]

@@ -19,15 +19,12 @@ from carpool.handlers.errors import BadInput, MissingExtra
 from ...config.settings import Settings, load_settings
 from ...errors import Failed, HttpError, StartupError
 from ...logs import configure_logging, log
-from ...protocols.routes import ROUTES
-from ...serving.registry import Registry
+from ...protocols.requests import read_head
 from ...version import __version__
 from ..pages import docs_routes, ui_routes
-from ..pages.openapi import model_paths
-from ..service import Service
-from . import hosted_routes, repository_routes, tfserving_routes, v2_routes
+from ..service import Service, model_service
 from .guard import guarded
-from .inference import InferenceApp, error_response, read_head
+from .inference import InferenceApp, error_response
 from .operations import OWN_PREFIX, models_router, operations_router
 
 SOCKET_OPTIONS = (
@@ -68,7 +65,7 @@ class SelfStartingApp:
         self._prepare()
 
     def _prepare(self) -> None:
-        self.service = service = Service(Registry(self._settings, self._in_process), ROUTES)
+        self.service = service = model_service(self._settings, self._in_process)
         self._life: asyncio.Task[None] | None = None
         self._app = build_app(service, self._lifespan)
 
@@ -128,8 +125,11 @@ def fastapi_app(service: Service, lifespan: Lifespan[FastAPI] | None = None) -> 
     app.include_router(operations)
     app.include_router(operations, prefix=OWN_PREFIX, include_in_schema=False)
     app.include_router(models_router(service))
-    for router in (docs_routes, repository_routes, v2_routes, tfserving_routes, hosted_routes, ui_routes):
-        app.include_router(router.router(service))
+    app.include_router(docs_routes.router(service))
+    for api in service.apis:
+        if (router := api.router(service)) is not None:
+            app.include_router(router)
+    app.include_router(ui_routes.router(service))
     inference = InferenceApp(service)
     app.router.routes += [
         _InferenceRoute(route.path, inference, methods=["POST"]) for route in service.routes
@@ -137,7 +137,8 @@ def fastapi_app(service: Service, lifespan: Lifespan[FastAPI] | None = None) -> 
 
     def document() -> dict[str, Any]:
         own = get_openapi(title="Carpool", version=__version__, routes=app.routes)
-        return {**own, "paths": model_paths(service.registry) | own["paths"]}
+        models = [model.description for model in service.registry]
+        return {**own, "paths": docs_routes.model_paths(service, models) | own["paths"]}
 
     app.openapi = document  # type: ignore[method-assign]
     return app

@@ -12,12 +12,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from carpool.handlers.base64_text import decode_base64
 
 from ...errors import HttpError
-from ...serving.job import CALLER_LEFT
+from ...protocols.requests import read_head
+from ...serving.request import CALLER_LEFT
 from ...wire.http import Headers
 from ..access import SIDECAR_KEY_HEADER
 from ..http.cors import EXPOSED_HEADERS
 from ..service import Service
-from .inference import error_response, read_head
+from .inference import error_response
 
 PathTest = Callable[[str], object]
 
@@ -82,7 +83,7 @@ def _with_access_log(app: ASGIApp, service: Service) -> ASGIApp:
             status = 500 if status == CALLER_LEFT else status
             raise
         finally:
-            service.observer.other_ended(head, status, arrival)
+            service.telemetry.other_ended(head, status, arrival)
 
     return with_access_log
 

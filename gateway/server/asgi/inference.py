@@ -9,9 +9,11 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ...errors import HttpError
-from ...wire.http import Head, Reply, error_reply, join_headers
-from ..http.jobs import Pending
-from ..http.plan import advice, body_too_large, explain
+from ...protocols.requests import read_body, read_head
+from ...serving.accept import failure_of
+from ...wire.http import Reply, error_reply
+from ...worker.failures import status_of
+from ..http.exchange import Pending, advice, turn_away
 from ..service import Service
 
 
@@ -28,14 +30,18 @@ class InferenceApp:
         if request is None:
             raise HttpError(404, f"no route for {head.method} {head.path[:200]!r}")
         try:
-            body = b"" if request.refusal else await read_body(Request(scope, receive), service)
+            body = (
+                b""
+                if request.refusal
+                else await read_body(Request(scope, receive), service.options.max_body_bytes)
+            )
         except ClientDisconnect:
             return
         except HttpError as error:
-            request.turn_away(*explain(error), caller)
+            turn_away(request, failure_of(error), caller)
         else:
             request = service.plan_again(head, request)
-            request.plan.start(request, body, caller)
+            service.serve(request, body, caller)
             del body
         await caller.relay(receive, send)
 
@@ -61,6 +67,12 @@ class _Caller:
         self._outbox.put_nowait({"type": "http.response.body", "body": data, "more_body": True})
         return self._unsent
 
+    async def caught_up(self) -> None:
+        await self._outbox.join()
+
+    def break_stream(self) -> None:
+        self._outbox.put_nowait(None)
+
     def close_stream(self) -> None:
         self._end(b"")
 
@@ -71,6 +83,7 @@ class _Caller:
         try:
             while (message := await self._outbox.get()) is not None:
                 await send(message)
+                self._outbox.task_done()
                 self._unsent -= len(message.get("body", b""))
                 if message.get("more_body") is False:
                     return
@@ -94,7 +107,8 @@ def to_response(reply: Reply) -> Response:
 
 def error_response(error: Exception, basic: bool = False) -> Response:
     """With `basic`, a 401 makes a browser ask its user for the key."""
-    status, failure = explain(error)
+    failure = failure_of(error)
+    status = status_of(failure)
     response = to_response(error_reply(status, failure.message))
     response.raw_headers += _fields(advice(status, failure.retry_after))
     if basic and status == 401:
@@ -104,26 +118,3 @@ def error_response(error: Exception, basic: bool = False) -> Response:
 
 def _fields(lines: bytes) -> list[tuple[bytes, bytes]]:
     return [(name, value) for name, _, value in (line.partition(b": ") for line in lines.splitlines())]
-
-
-def read_head(scope: Scope) -> Head:
-    root, path = scope.get("root_path", ""), scope["path"]
-    if root and (path == root or path.startswith(root + "/")):
-        path = path[len(root) :] or "/"
-    headers = join_headers([(name.lower(), value) for name, value in scope["headers"]])
-    client = scope["client"][0] if scope.get("client") else None
-    return Head(scope["method"], path, scope["query_string"].decode(errors="replace"), headers, client)
-
-
-async def read_body(request: Request, service: Service) -> bytes:
-    """The whole body, within `max_body_bytes`."""
-    limit, declared = service.options.max_body_bytes, request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit:
-        raise body_too_large(limit)
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size > limit:
-            raise body_too_large(limit)
-        chunks.append(chunk)
-    return b"".join(chunks)

@@ -57,7 +57,7 @@ def models_router(service: Service) -> APIRouter:
 
 
 def _describe(model: ServedModel) -> dict[str, Any]:
-    sample, shown = sample_request(model), None
+    sample, shown = sample_request(model.description), None
     if sample is not None and sample.body is not None:
         body = base64.b64encode(sample.body).decode()
         shown = {"content_type": sample.content_type, "body_base64": body, "query": sample.query}

@@ -5,15 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing
 from time import monotonic
 from typing import Any, NamedTuple
 
-from ...serving.job import Answer, AwaitedJob, submit
-from ...serving.streams import stream
+from ...errors import HttpError
+from ...serving.job import Job
 from ...wire.grpc.schema import MESSAGES
 from .errors import describe
-from .inferring import Accepted, Inferring, client_of
+from .inferring import Accepted, Inferring, head_of
 from .messages import request_id_in, write
 
 MAX_OPEN_REQUESTS = 1024  # On one stream. Beyond it, the stream is not read until some are answered.
@@ -21,15 +20,9 @@ MAX_OPEN_REQUESTS = 1024  # On one stream. Beyond it, the stream is not read unt
 _StreamResponse = MESSAGES["ModelStreamInferResponse"]
 
 
-class _Queued(NamedTuple):
-    accepted: Accepted
-    job: AwaitedJob
-    answer: asyncio.Future[Answer]
-
-
-class _Refused(NamedTuple):
-    error: Exception
-    request_id: str
+class _Waiting(NamedTuple):
+    accepted: Accepted | Exception  # An exception if its key was refused.
+    data: bytes  # For its id, should it fail before it is parsed.
 
 
 async def converse(
@@ -46,12 +39,13 @@ class _Conversation:
     """
 
     def __init__(self, inferring: Inferring, headers: Mapping[str, str], context: Any) -> None:
-        self._inferring, self._headers, self._context = inferring, headers, context
-        self._client = client_of(inferring.service, context)
+        self._inferring, self._context = inferring, context
+        self._head = head_of(inferring.service, headers, context)
         self._as_triton = inferring.service.options.grpc_streams == "triton"
         self._room = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._writing = asyncio.Lock()
-        self._line: deque[_Queued | _Refused] = deque()
+        self._line: deque[_Waiting] = deque()
+        self._open: set[Job] = set()
         self._tasks = asyncio.TaskGroup()
 
     async def run(self, messages: AsyncIterator[bytes]) -> None:
@@ -65,63 +59,58 @@ class _Conversation:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
-            self._abandon_line()
+            for job in self._open:
+                job.cancel()
 
     async def _take(self, data: bytes, is_first: bool) -> None:
         try:
             if not is_first:  # The first was paid for with the call.
-                self._inferring.service.access.admit(self._headers)
-            accepted = await self._inferring.accept(
-                data, self._headers, monotonic(), client=self._client, in_stream=True
-            )
-        except Exception as error:
-            self._join_line(_Refused(error, request_id_in(data)))
-            return
-        if accepted.inference.model.signature.streams:
+                self._inferring.service.access.admit(self._head.headers)
+        except HttpError as error:
+            return self._join_line(_Waiting(error, data))
+        accepted = self._inferring.accept(data, self._head, monotonic(), in_stream=True)
+        job = accepted.job
+        self._open.add(job)
+        if job.decoding is not None:  # Requests join their queues in order.
+            await asyncio.wait([job.decoding])
+        if job.rows and job.inference.streams:
             self._tasks.create_task(self._relay(accepted))
-            await asyncio.sleep(0)  # It joins its queue now, while its model is sure to be in service.
         else:
-            answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-            job = submit(AwaitedJob, accepted.inference, accepted.arrival, accepted.nbytes, answer)
-            self._join_line(_Queued(accepted, job, answer))
+            self._join_line(_Waiting(accepted, b"" if job.rows else data))
+        return None
 
-    def _join_line(self, request: _Queued | _Refused) -> None:
+    def _join_line(self, request: _Waiting) -> None:
         self._line.append(request)
         if len(self._line) == 1:
             self._tasks.create_task(self._answer_line())
 
     async def _answer_line(self) -> None:
         while self._line:
-            request = self._line[0]
-            if isinstance(request, _Refused):
-                await self._refuse(request.error, request.request_id)
+            accepted, data = self._line[0]
+            if isinstance(accepted, Exception):
+                await self._refuse(accepted, request_id_in(data))
             else:
                 try:
-                    response = request.accepted.response((await request.answer).result)
+                    response = accepted.response((await accepted.awaited.answer).result)
                 except Exception as error:
-                    await self._refuse(error, request.accepted.inference.options.id)
+                    await self._refuse(error, request_id_in(data) if data else accepted.job.options.id)
                 else:
                     await self._send(response, final=True)
+                self._open.discard(accepted.job)
             self._line.popleft()
             self._room.release()
 
-    def _abandon_line(self) -> None:
-        for request in self._line:
-            if isinstance(request, _Queued):
-                request.job.cancel()
-                request.answer.cancel()  # Also keeps asyncio from logging a failure that nobody read.
-
     async def _relay(self, accepted: Accepted) -> None:
-        inference = accepted.inference
         try:
-            async with aclosing(stream(inference, accepted.arrival, accepted.nbytes)) as chunks:
-                async for chunk in chunks:
-                    await self._send(accepted.response(chunk), final=False)
+            async for chunk in accepted.awaited.chunks():
+                await self._send(accepted.response(chunk), final=False)
         except Exception as error:
-            await self._refuse(error, inference.options.id)
+            accepted.job.cancel()
+            await self._refuse(error, accepted.job.options.id)
         else:
             if accepted.wants_final and self._as_triton:
                 await self._send(accepted.response({}), final=True)
+        self._open.discard(accepted.job)
         self._room.release()
 
     async def _refuse(self, error: Exception, request_id: str | None) -> None:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
 from ...errors import HttpError
+from ...protocols.base import options_for_log
+from ...serving.accept import failure_of, refuse
+from ...serving.awaiting import Awaited
 from ...wire.grpc.schema import MESSAGES, SERVICE
-from ...wire.http import Head
-from ..telemetry.observing import GRPC
 from .conversation import converse
 from .errors import describe
 from .health import HEALTH, Health
-from .inferring import Inferring, client_of
+from .inferring import Inferring, head_of
 from .messages import parse
 from .methods import Method, Methods
 from .reflection import REFLECTION, Reflection
@@ -99,8 +101,8 @@ class Dispatcher(grpc.GenericRpcHandler):  # type: ignore[misc]
         context: Any,
     ) -> None:
         if path.endswith("Infer"):
-            head = Head(GRPC, "", "", dict(headers), client_of(self._service, context))
-            self._service.count_refusal(head, None, error.status)
+            options = options_for_log(head_of(self._service, headers, context))
+            refuse(self._service.registry, None, Awaited(), failure_of(error), options, monotonic())
         raise error
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import uuid
 from typing import Any
 
 from grpc import StatusCode
 
+from carpool.batching.ticket import Cause
+
 from ...errors import Failed
-from ...serving.job import for_caller
-from ..http.plan import explain
+from ...serving.accept import failure_of
+from ...serving.job import log_fault
+from ...worker.failures import status_of
 
 _CODES = {
     401: StatusCode.UNAUTHENTICATED,
@@ -29,8 +33,8 @@ _MAX_TEXT_BYTES = 2000
 
 
 def describe(error: Exception) -> tuple[Any, str]:
-    status, failure = explain(error)
-    if not isinstance(error, Failed):  # A job has logged its own.
-        failure = for_caller(failure, "the server", None)
+    failure = failure_of(error)
+    if failure.cause is Cause.MODEL and not isinstance(error, Failed):  # A job has logged its own.
+        failure = log_fault(failure, "the server", uuid.uuid4().hex)
     text = failure.message.encode(errors="backslashreplace")[:_MAX_TEXT_BYTES].decode(errors="ignore")
-    return _CODES.get(status, StatusCode.INVALID_ARGUMENT), text
+    return _CODES.get(status_of(failure), StatusCode.INVALID_ARGUMENT), text

@@ -13,15 +13,17 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from carpool.handlers.contract import Decoded
 
-from ...protocols.base import MAX_REQUEST_ID_CHARS
+from ...config.options import ServerOptions
 from ...protocols.v2.inputs import inline_bytes, read_inputs
 from ...protocols.v2.options import request_options
-from ...protocols.v2.shared_memory import shared_memory_of
-from ...serving.job import Inference, RequestOptions
-from ...serving.registry import Registry
+from ...protocols.v2.shared_memory import SharedMemory
+from ...serving.description import ModelName
+from ...serving.models import Models
+from ...serving.request import Inference, RequestOptions
 from ...wire.grpc.schema import MESSAGES
 from ...wire.v2.messages import Input, Request
 from ...wire.v2.tensors import DTYPES, Array, pack_tensor
@@ -41,10 +43,13 @@ _parse_response = MESSAGES["ModelInferResponse"].FromString
 class Plan:
     """What requests with one outline have in common."""
 
-    def __init__(self, registry: Registry, message: Any, inference: Inference, typed: bool) -> None:
+    def __init__(
+        self, message: Any, inference: Inference, typed: bool, memory: SharedMemory, server: ServerOptions
+    ) -> None:
         self.model, self.typed = inference.model, typed
-        self.inline_bytes = inline_bytes(self.model, registry.settings.server, binary=not typed)
-        self._memory = shared_memory_of(registry)
+        self.model_name = ModelName(message.model_name, message.model_version or None)
+        self.inline_bytes = inline_bytes(self.model, server, binary=not typed)
+        self._memory = memory
         self._form, self._parameters, self._wanted = inference.form, inference.parameters, inference.state
         self._inputs = [(tensor.name, list(tensor.shape), tensor.datatype) for tensor in message.inputs]
         self._reply_outlines: dict[Hashable, bytes] = {}
@@ -96,25 +101,33 @@ class Plan:
         return response
 
 
-class Plans:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self._plans: dict[Hashable, Plan] = {}
-        registry.on_change.append(self._plans.clear)
+class TakenApart(Struct, gc=False):
+    plan: Plan
+    request_id: str
+    values: Any
 
-    def read(self, data: bytes, options: RequestOptions) -> tuple[Inference, Plan] | None:
+    def inference(self, options: RequestOptions) -> Inference | None:
+        try:
+            return self.plan.inference(self.values, request_options(options, self.request_id, {}))
+        except Exception:  # The general way meets it again, and reports it.
+            return None
+
+
+class Plans:
+    def __init__(self, models: Models, memory: SharedMemory) -> None:
+        self._memory, self._server = memory, models.settings.server
+        self._plans: dict[Hashable, Plan] = {}
+        models.on_change.append(self._plans.clear)
+
+    def find(self, data: bytes) -> TakenApart | None:
         if len(data) > MAX_MESSAGE_BYTES:
             return None
         try:
             outline, request_id, values = _take_apart(data)
-            plan = self._plans.get(outline)
-            if plan is None or len(data) > plan.inline_bytes or len(request_id) > MAX_REQUEST_ID_CHARS:
-                return None
-            if plan.model.batcher.overloaded and not plan.is_packed:
-                return None  # The general way can refuse it before decoding it.
-            return plan.inference(values, request_options(options, request_id, {})), plan
-        except Exception:  # The general way meets it again, and counts and reports it.
+        except Exception:  # The general way meets it again, and reports it.
             return None
+        plan = self._plans.get(outline)
+        return None if plan is None else TakenApart(plan, request_id, values)
 
     def learn(self, data: bytes, message: Any, inference: Inference, typed: bool) -> None:
         """From a request that the general way has decoded, with no await since it found the model."""
@@ -127,7 +140,7 @@ class Plans:
         if is_plain and outline not in self._plans and len(outline[0]) <= _MAX_OUTLINE_BYTES:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            self._plans[outline] = Plan(self._registry, message, inference, typed)
+            self._plans[outline] = Plan(message, inference, typed, self._memory, self._server)
 
 
 def _take_apart(data: bytes) -> tuple[tuple[bytes, int], str, Any]:

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from carpool.handlers.errors import BadInput
-
-from ...errors import Failed, HttpError
-from ...protocols.base import read_options
+from ...errors import HttpError
+from ...protocols.base import options_for_log, read_options
+from ...protocols.v2.api import OpenInferenceApi
 from ...protocols.v2.inference import to_inference
 from ...protocols.v2.inputs import inline_bytes
-from ...protocols.v2.shared_memory import shared_memory_of
-from ...serving.job import Inference, RequestOptions, infer
-from ...serving.served import ServedModel
+from ...serving.accept import Parser, accept, failure_of, refuse
+from ...serving.awaiting import Awaited
+from ...serving.description import ModelDescription, ModelName
+from ...serving.job import Job
+from ...serving.request import GRPC, Inference, RequestOptions
 from ...wire.grpc.schema import chosen_values
 from ...wire.http import Head
 from ...wire.v2.messages import count_in, flag_in
 from ...wire.v2.tensors import Array
-from ..http.plan import explain
-from ..telemetry.observing import GRPC
 from .bursts import Bursts
 from .fast_path import Plan, Plans
 from .messages import is_typed, parse, to_request, to_response
@@ -35,37 +35,86 @@ if TYPE_CHECKING:
 _WANTS_FINAL = "triton_enable_empty_final_response"
 
 
-class Accepted(Struct, gc=False):
-    inference: Inference
-    arrival: float
-    nbytes: int
-    typed: bool
-    plan: Plan | None = None  # If it came by the fast path.
-    wants_final: bool = False  # An empty reply after a generator's last chunk.
+class Accepted:
+    """One request. It is the source and the parser for `accept`."""
+
+    job: Job
+    inline_bytes: int
+    priority_in_body = False  # It is in the options by then.
+
+    def __init__(self, inferring: Inferring, in_stream: bool) -> None:
+        self._inferring, self._in_stream = inferring, in_stream
+        self._plan: Plan | None = None  # If it goes by the fast path.
+        self._message: Any = None
+        self.awaited = Awaited()
+        self.model_name: ModelName | None = None
+        self.wants_final = False  # An empty reply after a generator's last chunk.
+
+    def open(self, data: bytes) -> int:
+        """Find which model the message is for. Returns the priority that it gives."""
+        if taken := self._inferring.plans.find(data):
+            self._plan, self._taken = taken.plan, taken
+            self.model_name, self.typed = taken.plan.model_name, taken.plan.typed
+            return 0
+        message = self._message = parse("ModelInferRequest", data)
+        self.model_name = ModelName(message.model_name, message.model_version or None)
+        self.typed, parameters = is_typed(message), chosen_values(message.parameters)
+        self.wants_final = self._in_stream and flag_in(parameters, _WANTS_FINAL)
+        return count_in(parameters, "priority")
+
+    def parser_for(self, model: ModelDescription | None) -> Parser:
+        assert model is not None
+        self._model = model
+        if self._plan is not None and self._plan.model is model:
+            self.inline_bytes = self._plan.inline_bytes
+        else:
+            self._plan = None
+            self.inline_bytes = inline_bytes(model, self._inferring.service.options, binary=not self.typed)
+        return self
+
+    def parse(self, body: bytes, options: RequestOptions) -> Inference:
+        inference = None if self._plan is None else self._taken.inference(options)
+        if inference is None:
+            inference = self._parse_in_full(body, options)
+        inference.streams = self._in_stream and self._model.signature.streams
+        return inference
+
+    def _parse_in_full(self, body: bytes, options: RequestOptions) -> Inference:
+        message = parse("ModelInferRequest", body) if self._message is None else self._message
+        self._plan = self._message = None
+        inference = to_inference(
+            self._model, to_request(message), options, self._inferring.memory, over_grpc=True
+        )
+        if len(body) <= self.inline_bytes:
+            self._inferring.plans.learn(body, message, inference, self.typed)
+        return inference
 
     def response(self, result: Mapping[str, Array]) -> Any:
-        if self.plan is None:
-            return to_response(self.inference, result, self.typed)
-        return self.plan.response(self.inference, result)
+        if self._plan is None:
+            return to_response(self.job.inference, result, self.typed)
+        return self._plan.response(self.job.inference, result)
 
 
 class Inferring:
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._memory = shared_memory_of(service.registry)
-        self._plans = Plans(service.registry)
+        self.memory = service.api(OpenInferenceApi).memory
+        self.plans = Plans(service.registry, self.memory)
         self._bursts = Bursts()
 
     async def answer(self, data: bytes, headers: Mapping[str, str], context: Any) -> bytes:
         arrival, seconds_left = monotonic(), context.time_remaining()
         self._bursts.open_calls += 1
+        accepted = None
         try:
             if (burst := self._bursts.join(arrival)) is not None:
                 await burst
-            accepted = await self.accept(
-                data, headers, arrival, seconds_left, client_of(self.service, context)
-            )
-            answer = await infer(accepted.inference, arrival, accepted.nbytes)
+            accepted = self.accept(data, head_of(self.service, headers, context), arrival, seconds_left)
+            answer = await accepted.awaited.answer
+        except asyncio.CancelledError:
+            if accepted is not None:
+                accepted.job.cancel()
+            raise
         finally:
             self._bursts.open_calls -= 1
         response: bytes = accepted.response(answer.result).SerializeToString()
@@ -73,76 +122,39 @@ class Inferring:
             context.set_trailing_metadata(tuple(filter(_suits_metadata, answer.headers.items())))
         return response
 
-    async def accept(
+    def accept(
         self,
         data: bytes,
-        headers: Mapping[str, str],
+        head: Head,
         arrival: float,
         seconds_left: float | None = None,
-        client: str | None = None,
         in_stream: bool = False,
     ) -> Accepted:
-        service, model = self.service, None
+        """Raises nothing: a refusal is the request's answer."""
+        models, accepted = self.service.registry, Accepted(self, in_stream)
         try:
-            options = _options(headers, seconds_left, client)
-        except BadInput:
-            pass  # Refused below, once it is known against which model to count it.
-        else:
-            if not service.closed and (read := self._plans.read(data, options)):
-                inference, plan = read
-                return Accepted(inference, arrival, len(data), plan.typed, plan)
-        message = parse("ModelInferRequest", data)
-        wants_final = in_stream and flag_in(chosen_values(message.parameters), _WANTS_FINAL)
-        try:
-            model = service.registry.find(message.model_name, message.model_version or None)
-            if service.closed:
+            priority = accepted.open(data)
+            if self.service.closed:
                 raise HttpError(503, "the server is shutting down")
-            options, typed = _options(headers, seconds_left, client), is_typed(message)
-            inference = await self._decode(model, data, message, options, typed, arrival)
+            options = read_options(head)
         except Exception as error:
-            service.count_refusal(
-                Head(GRPC, "", "", dict(headers), client), model, explain(error)[0], arrival
+            named, options = accepted.model_name, options_for_log(head)
+            accepted.job = refuse(models, named, accepted.awaited, failure_of(error), options, arrival)
+            return accepted
+        if priority or seconds_left is not None:
+            timeout = (
+                options.timeout if seconds_left is None else min(seconds_left, options.timeout or math.inf)
             )
-            raise
-        return Accepted(inference, arrival, len(data), typed, None, wants_final)
-
-    async def _decode(
-        self,
-        model: ServedModel,
-        data: bytes,
-        message: Any,
-        options: RequestOptions,
-        typed: bool,
-        arrival: float,
-    ) -> Inference:
-        def decode() -> Inference:
-            return to_inference(model, to_request(message), options, self._memory, over_grpc=True)
-
-        nbytes, deadline = len(data), arrival + min(model.timeout, options.timeout or math.inf)
-        priority = count_in(chosen_values(message.parameters), "priority") or options.priority
-        if model.batcher.overloaded and (
-            refusal := model.batcher.refusal(arrival, deadline, nbytes, priority)
-        ):
-            raise Failed(refusal)
-        if nbytes > inline_bytes(model, self.service.options, binary=not typed):
-            return await model.decoding.run(decode, nbytes, deadline, priority)
-        inference = decode()
-        self._plans.learn(data, message, inference, typed)
-        return inference
+            options = structs.replace(options, timeout=timeout, priority=priority or options.priority)
+        accepted.job = accept(models, accepted, accepted.awaited, data, options, arrival)
+        return accepted
 
 
-def client_of(service: Service, context: Any) -> str | None:
-    """The caller's address, if that is logged. gRPC gives `ipv4:10.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
-    if not service.options.access_log:
-        return None
-    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
-
-
-def _options(headers: Mapping[str, str], seconds_left: float | None, client: str | None) -> RequestOptions:
-    options = read_options(headers, client=client)
-    if seconds_left is None:
-        return options
-    return structs.replace(options, timeout=min(seconds_left, options.timeout or math.inf))
+def head_of(service: Service, headers: Mapping[str, str], context: Any) -> Head:
+    client = None
+    if service.options.access_log:  # gRPC gives `ipv4:10.0.0.1:5000` or `ipv6:%5B::1%5D:5000`.
+        client = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]") or None
+    return Head(GRPC, "", "", headers, client)
 
 
 def _suits_metadata(header: tuple[str, str]) -> bool:

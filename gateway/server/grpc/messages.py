@@ -13,7 +13,7 @@ from carpool.handlers.tensors import object_array, show
 
 from ...errors import HttpError
 from ...protocols.v2.outputs import output_tensors, reply_parameters
-from ...serving.job import Inference
+from ...serving.request import Inference
 from ...wire.grpc.schema import MESSAGES, chosen_values, set_parameters
 from ...wire.v2.messages import Input, Output, Request
 from ...wire.v2.tensors import TEXT_TYPES, Array, byte_strings, pack_tensor

@@ -6,13 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ...errors import HttpError
-from ...protocols.v2.log_settings import log_settings, update_log_settings
+from ...protocols.v2.api import OpenInferenceApi
 from ...protocols.v2.metadata import model_metadata, server_metadata
-from ...protocols.v2.shared_memory import Place, shared_memory_of
+from ...protocols.v2.shared_memory import Place
 from ...protocols.v2.statistics import statistics
-from ...protocols.v2.tracing import tracing_of
 from ...serving.model_config import model_config
-from ...serving.repository import repository_of
 from ...wire.grpc.schema import chosen_values
 
 if TYPE_CHECKING:
@@ -27,8 +25,10 @@ _LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
 class Methods:
     def __init__(self, service: Service) -> None:
-        self._service, self._registry, self._permit = service, service.registry, service.access.permit
-        self._memory = shared_memory_of(service.registry)
+        api = service.api(OpenInferenceApi)
+        self._service, self._registry, self._permit = service, api.registry, service.permit
+        self._repository, self._tracing, self._logging = api.repository, api.tracing, api.logging
+        self._memory = api.memory
 
     def by_name(self) -> dict[str, Method]:
         return {
@@ -69,28 +69,32 @@ class Methods:
         return {"ready": model.ready and not self._service.leaving}
 
     async def _model_metadata(self, request: Any, headers: Headers) -> Fields:
-        return model_metadata(self._registry, self._registry.find(request.name, request.version or None))
+        return model_metadata(
+            self._registry, self._registry.find(request.name, request.version or None).description
+        )
 
     async def _model_config(self, request: Any, headers: Headers) -> Fields:
-        return {"config": model_config(self._registry.find(request.name, request.version or None))}
+        return {
+            "config": model_config(self._registry.find(request.name, request.version or None).description)
+        }
 
     async def _statistics(self, request: Any, headers: Headers) -> Fields:
         return statistics(self._registry, request.name, request.version)
 
     async def _index(self, request: Any, headers: Headers) -> Fields:
-        entries = repository_of(self._registry).index(request.ready)
+        entries = self._repository.index(request.ready)
         fields = ("name", "version", "state", "reason")
         return {"models": [{field: getattr(entry, field) for field in fields} for entry in entries]}
 
     async def _load(self, request: Any, headers: Headers) -> Fields:
         self._permit("control", headers)
         name, parameters = _model_name(request), chosen_values(request.parameters)
-        await repository_of(self._registry).load(name, parameters, lambda more: self._permit(more, headers))
+        await self._repository.load(name, parameters, lambda more: self._permit(more, headers))
         return {"model_name": name, "isLoaded": True}
 
     async def _unload(self, request: Any, headers: Headers) -> Fields:
         self._permit("control", headers)
-        await repository_of(self._registry).unload(_model_name(request))
+        await self._repository.unload(_model_name(request))
         return {"model_name": _model_name(request), "isUnloaded": True}
 
     def _status(self, place: Place) -> Method:
@@ -120,7 +124,7 @@ class Methods:
         return {}
 
     async def _trace(self, request: Any, headers: Headers) -> Fields:
-        tracing = tracing_of(self._registry)
+        tracing = self._tracing
         if request.settings:
             self._permit("control", headers)
             given = {name: list(setting.value) for name, setting in request.settings.items()}
@@ -132,8 +136,12 @@ class Methods:
     async def _log(self, request: Any, headers: Headers) -> Fields:
         if request.settings:
             self._permit("control", headers)
-            update_log_settings(chosen_values(request.settings))
-        return {"settings": {name: {_LOG_FIELDS[type(one)]: one} for name, one in log_settings().items()}}
+            self._logging.update(chosen_values(request.settings))
+        return {
+            "settings": {
+                name: {_LOG_FIELDS[type(one)]: one} for name, one in self._logging.settings().items()
+            }
+        }
 
 
 def _model_name(request: Any) -> str:

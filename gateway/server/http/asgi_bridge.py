@@ -34,9 +34,7 @@ class AsgiExchange:
         self._chunked = False
         self._bodiless = request.head.method == "HEAD"
         self._remaining: int | None = None
-        task = asyncio.create_task(self._run())
-        connection.lane.tasks.add(task)
-        task.add_done_callback(connection.lane.tasks.discard)
+        connection.lane.tasks.spawn(self._run())
 
     def cancel(self) -> None:
         """The client has left. The app learns it from `receive`."""

@@ -12,6 +12,8 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
+from ...background import Background
+
 MOST_A_TURN = 256
 
 
@@ -20,21 +22,18 @@ class Backlog:
         self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
     ) -> None:
         self._listener, self._protocol, self._tls = listener, protocol, tls
-        self._opening: set[asyncio.Task[None]] = set()
+        self._opening = Background()
         self._closed = False
         listener.setblocking(False)
 
     def take(self) -> None:
         with suppress(OSError):  # None is left, or there is trouble that the loop's own accept will meet.
             for _ in range(0 if self._closed else MOST_A_TURN):
-                task = asyncio.get_running_loop().create_task(self._open(self._listener.accept()[0]))
-                self._opening.add(task)
-                task.add_done_callback(self._opening.discard)
+                self._opening.spawn(self._open(self._listener.accept()[0]))
 
     def close(self) -> None:
         self._closed = True
-        for task in self._opening:
-            task.cancel()
+        self._opening.cancel()
 
     async def _open(self, accepted: socket.socket) -> None:
         try:

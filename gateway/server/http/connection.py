@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import cast
 
 from ...wire.http import JSON, Reply, header_lines
+from .exchange import Pending
 from .incoming import CLOSE, SMALL_BODY_BYTES
-from .jobs import Pending
 from .lane import Lane
 from .parsed import ParsedRequests
 from .scanner import CHUNKED, Scanned, read_chunks
@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
             body = whole
         self.state = REQUEST_SCANNED[state]
         self.ending, self.is_http_11 = scanned.ending, scanned.is_http_11
-        return scanned.request.plan.start(scanned.request, body, self)
+        return self.lane.serve(scanned.request, body, self)
 
     def _gather(self, scanned: Scanned, data: bytes) -> bytes | None:
         """For what follows a head, if that is not simply its body. Returns the body once it is whole."""
@@ -159,6 +159,12 @@ class Connection(asyncio.Protocol):
     def send_part(self, data: bytes) -> int:
         self.write(b"%x\r\n%b\r\n" % (len(data), data) if self.is_http_11 else data)
         return self.transport.get_write_buffer_size()
+
+    async def caught_up(self) -> None:
+        await self.writable.wait()
+
+    def break_stream(self) -> None:
+        self.transport.close()
 
     def close_stream(self) -> None:
         self.send_part(b"")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp
 
+from ...background import Background
 from ..service import Service
 from .scanner import Scanner
 
@@ -23,12 +24,13 @@ class Lane:
         self.service = service
         self.app = app
         self.connections: set[Connection] = set()
-        self.tasks: set[asyncio.Task[None]] = set()
+        self.tasks = Background()  # Of the ASGI app.
         self.held_bytes = 0  # Of bodies that are still arriving.
         self.most_held_bytes = max(4 * service.options.max_body_bytes, 256 << 20)
         self.client_timeout = service.options.client_timeout_ms / 1000
         self.keep_alive = service.options.keep_alive_ms / 1000
         self.logs_clients = service.options.access_log
+        self.serve = service.serve
         self.scan = Scanner(service).scan
         service.on_stale_plans.append(self._forget_plans)
         self._stamp()

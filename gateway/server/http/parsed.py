@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from ...errors import HttpError
+from ...protocols.requests import body_too_large
+from ...serving.accept import failure_of
 from ...wire.http import Head, error_reply
 from .asgi_bridge import AsgiExchange
+from .exchange import turn_away
 from .incoming import CLOSE, KEEP_ALIVE, SMALL_BODY_BYTES, Incoming, RequestParser
-from .plan import body_too_large, explain
 from .states import ANSWER_BEGUN, BUSY, CAUGHT_UP, GAVE_UP, NOT_LISTENING
 
 if TYPE_CHECKING:
@@ -178,13 +181,12 @@ class ParsedRequests:
         if planned is not None and not (request.discard or request.keeps_plan):
             planned = service.plan_again(request.head, planned)
         if request.error is not None and planned is not None:
-            planned.turn_away(*explain(request.error), connection)
+            turn_away(planned, failure_of(request.error), connection)
         elif request.error is not None:
-            if service.options.access_log:
-                service.observer.other_ended(request.head, request.error.status, None)
+            service.telemetry.other_ended(request.head, request.error.status, monotonic())
             connection.send(error_reply(request.error.status, str(request.error)), b"")
         elif planned is not None:
-            planned.plan.start(planned, self.take_body(request), connection)
+            service.serve(planned, self.take_body(request), connection)
         else:
             connection.pending = AsgiExchange(connection, self, request)
         return True

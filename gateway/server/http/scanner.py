@@ -23,7 +23,7 @@ from carpool.handlers.errors import BadInput
 
 from ...errors import HttpError
 from ...protocols.base import MAX_REQUEST_ID_CHARS, read_priority, read_timeout
-from ...serving.job import RequestOptions
+from ...serving.request import RequestOptions
 from ...wire.http import Head, join_headers
 from .incoming import CLOSE, KEEP_ALIVE, MAX_HEAD_BYTES, MAX_HEADERS
 from .plan import Plan, PlannedRequest
@@ -70,14 +70,14 @@ class RawHeaders(Struct, gc=False):
 
     head: bytes
 
-    def get(self, name: str, default: str | None = None, /) -> str | None:
-        values = _values_pattern(name).findall(self.head)
-        if not values:
-            return default
-        return b", ".join({value.rstrip(b" \t"): None for value in values}).decode("latin-1")
-
-    def keys(self) -> Iterable[str]:
-        return [name for name, _ in self.items()]
+    def get(self, name: str, /) -> str | None:
+        before, line, after = self.head.lower().partition(_line_start(name))
+        if not line:
+            return None
+        if line in after:
+            return dict(self.items())[name]
+        start = len(before) + len(line)
+        return self.head[start : start + after.index(b"\r")].strip(b" \t").decode("latin-1")
 
     def items(self) -> Iterable[tuple[str, str]]:
         lines = [line.partition(b":") for line in self.head.split(b"\r\n")[1:-2]]
@@ -255,8 +255,8 @@ def _head_pattern(forms: Mapping[str, str]) -> tuple[re.Pattern[bytes], dict[str
 
 
 @lru_cache(maxsize=256)
-def _values_pattern(name: str) -> re.Pattern[bytes]:
-    return re.compile(rf"\r\n{any_case(name)}:[ \t]*+([^\r]*+)".encode())
+def _line_start(name: str) -> bytes:
+    return b"\r\n%b:" % name.encode()
 
 
 def _named(names: Iterable[str], values: Iterable[bytes | None]) -> dict[str, str]:

@@ -60,7 +60,7 @@ class HttpServer:
     async def start(self) -> None:
         # Only uvicorn's start-up is used: its shutdown would close the port before readiness could drop.
         await self._server.startup(sockets=[self._listener.dup()])
-        self._service.spawn(self._lane.keep_time())
+        self._service.chores.spawn(self._lane.keep_time())
 
     async def drain(self) -> None:
         """Drop readiness, serve on while load balancers notice, then finish what has been accepted."""
@@ -83,8 +83,7 @@ class HttpServer:
                 while any(one in lane.connections and _upload(one) is uploads[one] for one in uploads):
                     await asyncio.sleep(_POLL_SECONDS)
                 await service.drain()
-                if lane.tasks:
-                    await asyncio.wait(set(lane.tasks))
+                await lane.tasks.wait()
                 return
         log.warning("the grace period (grace_ms) ended with work unfinished")
 

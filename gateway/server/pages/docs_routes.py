@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,12 @@ from fastapi.responses import FileResponse, HTMLResponse
 from carpool.handlers import jsonio
 
 from ...errors import HttpError
-from ...serving.served import ServedModel
+from ...protocols.requests import read_head
+from ...serving.description import ModelDescription
 from ...version import __version__
 from ...wire.v2.rest import MODEL_PATHS
-from ..asgi.inference import read_head
 from ..asgi.operations import OWN_PREFIX
 from ..service import Service
-from .openapi import model_paths, paths_of
 
 _ASSETS = {"swagger-ui-bundle.js": "text/javascript", "swagger-ui.css": "text/css"}
 _POLICY = (
@@ -72,8 +72,10 @@ def router(service: Service) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
     routes.include_router(own_router(service))
 
-    def named(request: Request) -> ServedModel:
-        return service.registry.find(request.path_params["name"], request.path_params.get("version"))
+    def named(request: Request) -> ModelDescription:
+        return service.registry.find(
+            request.path_params["name"], request.path_params.get("version")
+        ).description
 
     @routes.get("/docs")
     async def page(request: Request) -> Response:
@@ -99,13 +101,24 @@ def router(service: Service) -> APIRouter:
             "version": model.version,
             "description": f"Served by Carpool {__version__}.",
         }
-        paths = paths_of(model, by_version=True) if "version" in request.path_params else model_paths([model])
+        paths = model_paths(service, [model], by_version="version" in request.path_params)
         return _document(request, service, {"openapi": "3.1.0", "info": info, "paths": paths})
 
     for path in MODEL_PATHS:
         routes.get(f"{path}/docs")(model_page)
         routes.get(f"{path}/docs/dataplane.json")(model_document)
     return routes
+
+
+def model_paths(
+    service: Service, models: Sequence[ModelDescription], by_version: bool = False
+) -> dict[str, Any]:
+    """Each model's real inputs, on each protocol that reaches it."""
+    return {
+        path: {"post": {**operation, "operationId": path[1:]}}
+        for api in service.apis
+        for path, operation in api.paths(models, by_version).items()
+    }
 
 
 def _page(request: Request, title: str, document: str) -> Response:

@@ -21,7 +21,7 @@ class LiveState:
 
     def read(self) -> dict[str, Any]:
         service, now = self._service, monotonic()
-        models, is_sidecar = service.registry.all_versions(), not service.routes
+        models, is_sidecar = service.registry.all_versions(), service.is_sidecar
         state = "ready" if service.ready else "loading" if service.registry.loading else "not ready"
         key_header = SIDECAR_KEY_HEADER if is_sidecar else "x-api-key"
         return {
@@ -30,7 +30,7 @@ class LiveState:
             "state": "shutting down" if service.leaving else state,
             "sidecar": is_sidecar,
             "key_header": None if service.access.is_open else key_header,
-            "unrouted": dict(service.unrouted.errors),
+            "unrouted": dict(service.registry.unrouted.errors),
             "models": [self._describe(model, now) for model in models],
         }
 
@@ -41,16 +41,16 @@ class LiveState:
             "name": model.name,
             "version": model.version,
             "ready": model.ready,
-            "inputs": [spec.name for spec in model.signature.inputs],
+            "inputs": [spec.name for spec in model.description.signature.inputs],
             "workers": snapshot.workers,
             "restarts": model.meter.restarts,
             "statuses": model.meter.statuses(),
             "latency": np.percentile(recent, (50, 95, 99), method="higher").tolist() if len(recent) else None,
             "queued": snapshot.queued + len(model.decoding),
-            "max_queue": model.options.max_queue,
+            "max_queue": model.description.options.max_queue,
             "rows": sizes.sum,
             "calls_by_size": sizes.counts.tolist(),  # Up to 1 row, 2, 4 and so on; the last has the rest.
-            "max_batch_size": model.options.max_batch_size,
+            "max_batch_size": model.description.options.max_batch_size,
             "cap": snapshot.cap,
             "call_cost": snapshot.call_cost,
             "row_cost": snapshot.row_cost,

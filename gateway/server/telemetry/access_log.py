@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from ...logs import json_time, log, own_formatter, with_fields, write_lines
-from ...protocols.base import Ended
+from ...serving.request import Ended
 
 LONGEST_PATH = 256
 LONGEST_ADDRESS = 64
@@ -36,8 +36,8 @@ class _Entry(Struct, omit_defaults=True, gc=False):
     path: str = ""
     status: int = 0
     duration_ms: float | None = None
-    model: str = ""
-    version: str = ""
+    model: str | None = None
+    version: str | None = None
     rows: int | None = None
     batch_size: int | None = None
     queue_ms: float | None = None
@@ -79,24 +79,32 @@ class AccessLog:
 
 
 def _entry(ended: Ended, now: float, stamp: str) -> _Entry:
-    model, timing, arrival = ended.model, ended.timing, ended.arrival
-    forwarded = ended.headers.get("x-forwarded-for")
-    if forwarded is not None:
+    options, model, timing, arrival = ended.options, ended.model, ended.timing, ended.arrival
+    forwarded = options.headers.get("x-forwarded-for")
+    if forwarded is not None and ("," in forwarded or len(forwarded) > LONGEST_ADDRESS):
         # The last is the one that the nearest proxy saw. Those before it are the caller's own word.
         forwarded = forwarded.rpartition(",")[2].strip()[:LONGEST_ADDRESS]
-    path = ended.path[:LONGEST_PATH]
-    entry = _Entry(stamp, "info", "carpool.access", "request", ended.client, forwarded, ended.method, path)
-    entry.status, entry.request_id, entry.trace_id = ended.status, ended.request_id, ended.trace_id
-    if model is not None:
-        entry.model, entry.version, entry.rows = model.name, model.version, ended.rows
-    if arrival is not None:
-        # Milliseconds, cut to three places. `round` would cost more than the rest of the entry.
-        entry.duration_ms = (now - arrival) * 1e6 // 1 / 1000
-        if timing is not None:
-            entry.batch_size = timing.rows
-            entry.queue_ms = (timing.started - arrival) * 1e6 // 1 / 1000
-            entry.model_ms = (timing.ended - timing.started) * 1e6 // 1 / 1000
-    return entry
+    # Times are cut to thousandths of a millisecond. `round` would cost more than the rest of the entry.
+    return _Entry(
+        stamp,
+        "info",
+        "carpool.access",
+        "request",
+        options.client,
+        forwarded,
+        options.method,
+        options.path[:LONGEST_PATH],
+        ended.status,
+        (now - arrival) * 1e6 // 1 / 1000,
+        None if model is None else model.name,
+        None if model is None else model.version or None,
+        ended.rows,
+        None if timing is None else timing.rows,
+        None if timing is None else (timing.started - arrival) * 1e6 // 1 / 1000,
+        None if timing is None else (timing.ended - timing.started) * 1e6 // 1 / 1000,
+        options.id,
+        ended.trace_id,
+    )
 
 
 def _json_lines(entries: list[_Entry]) -> str:

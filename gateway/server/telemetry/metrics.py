@@ -63,7 +63,7 @@ class ServiceCollector(Collector):
             for status, count in meter.statuses().items():
                 requests.add_metric([*labels, str(status)], count)
             restarts.add_metric(labels, meter.restarts)
-        for status, count in self._service.unrouted.errors.items():
+        for status, count in self._service.registry.unrouted.errors.items():
             requests.add_metric(["", "", str(status)], count)
         yield requests
         yield restarts

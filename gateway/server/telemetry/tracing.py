@@ -26,11 +26,11 @@ from carpool.batching.ticket import Timing
 
 from ...errors import StartupError
 from ...logs import log
-from ...protocols.base import Ended
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
+from ...serving.models import Models
+from ...serving.request import GRPC, Ended
 from ...version import __version__
 from .access_log import LONGEST_PATH
-from .observing import GRPC
 
 MOST_LINKS = 4096  # The SDK's own limit, 128, is less than one default batch.
 _SWEEP_SECONDS = 0.25
@@ -45,7 +45,8 @@ class _Call(Struct):
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, models: Models) -> None:
+        self._models = models
         exports = _check_variables()
         for name in _TALKATIVE:
             logging.getLogger(name).setLevel(logging.ERROR)
@@ -63,22 +64,21 @@ class Tracer:
             raise StartupError(f"otel: an OTEL_* variable cannot be used: {error}") from None
         self._request_spans = self._provider.get_tracer("carpool", __version__)
         self._call_spans = calls.get_tracer("carpool", __version__)
-        self._calls: dict[tuple[ServedModel, float], _Call] = {}  # By model and start.
+        self._calls: dict[tuple[ModelDescription, float], _Call] = {}  # By model and start.
         self._sweeping: asyncio.TimerHandle | None = None
 
-    def record(self, ended: Ended) -> str | None:
-        """Returns the id of the request's trace, if that is kept."""
+    def record(self, ended: Ended) -> None:
+        """Gives the record the id of the request's trace, if that is kept."""
         model, timing, now = ended.model, ended.timing, monotonic()
-        arrival = now if ended.arrival is None else ended.arrival
         span = self._request_spans.start_span(
             "infer" if model is None else f"infer {model.name}",
-            extract(ended.headers, Context()),
+            extract(dict(ended.options.headers.items()), Context()),
             SpanKind.SERVER,
-            start_time=_wall_clock(arrival),
+            start_time=_wall_clock(ended.arrival),
         )
         if not span.is_recording():
-            return None
-        span.set_attributes(_attributes(ended, arrival))
+            return
+        span.set_attributes(_attributes(ended))
         if ended.status >= 500:
             span.set_status(StatusCode.ERROR)
         if model is not None and timing is not None:
@@ -86,7 +86,7 @@ class Tracer:
             call.add_link(span.get_span_context())
             span.add_link(call.get_span_context())
         span.end(_wall_clock(now))
-        return format_trace_id(span.get_span_context().trace_id)
+        ended.trace_id = format_trace_id(span.get_span_context().trace_id)
 
     async def stop(self) -> None:
         """A collector that is down may not hold up the exit."""
@@ -100,7 +100,7 @@ class Tracer:
         if flushing.is_alive():
             log.warning("the last spans were not exported: the collector does not answer")
 
-    def _call(self, model: ServedModel, timing: Timing) -> Span:
+    def _call(self, model: ModelDescription, timing: Timing) -> Span:
         call = self._calls.get((model, timing.started))
         if call is None:
             span = self._call_spans.start_span(
@@ -121,13 +121,14 @@ class Tracer:
         now, self._sweeping = monotonic(), None
         for key, call in list(self._calls.items()):
             model, ended = key[0], call.timing.ended
-            may_run_on = model.signature.streams and (model.meter.last_call or 0) < ended
-            if now - ended > (model.timeout if may_run_on else _SWEEP_SECONDS):
+            meter = self._models.meters.get((model.name, model.version))
+            may_run_on = model.signature.streams and meter is not None and (meter.last_call or 0) < ended
+            if now - ended > (model.options.timeout_ms / 1000 if may_run_on else _SWEEP_SECONDS):
                 self._end(key)
         if self._calls:
             self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
-    def _end(self, key: tuple[ServedModel, float]) -> None:
+    def _end(self, key: tuple[ModelDescription, float]) -> None:
         call = self._calls.pop(key)
         call.span.end(_wall_clock(call.timing.ended))
 
@@ -152,28 +153,28 @@ def _resource() -> Resource:
     return given.merge(Resource({"service.name": "carpool"}))
 
 
-def _attributes(ended: Ended, arrival: float) -> dict[str, Any]:
+def _attributes(ended: Ended) -> dict[str, Any]:
     timing = ended.timing
     attributes: dict[str, Any] = {"carpool.status": ended.status}
-    if ended.method == GRPC:
+    if ended.options.method == GRPC:
         attributes["rpc.system"] = "grpc"
     else:
-        attributes["http.request.method"] = ended.method
+        attributes["http.request.method"] = ended.options.method
         attributes["http.response.status_code"] = ended.status
-        attributes["url.path"] = ended.path[:LONGEST_PATH]
+        attributes["url.path"] = ended.options.path[:LONGEST_PATH]
     if ended.model is not None:
         attributes |= _naming(ended.model)
-    if ended.request_id is not None:
-        attributes["carpool.request_id"] = ended.request_id
+    if ended.options.id is not None:
+        attributes["carpool.request_id"] = ended.options.id
     if ended.rows is not None:
         attributes["carpool.rows"] = ended.rows
     if timing is not None:
         attributes["carpool.batch_size"] = timing.rows
-        attributes["carpool.queue_ms"] = round((timing.started - arrival) * 1000, 3)
+        attributes["carpool.queue_ms"] = round((timing.started - ended.arrival) * 1000, 3)
     return attributes
 
 
-def _naming(model: ServedModel) -> dict[str, str]:
+def _naming(model: ModelDescription) -> dict[str, str]:
     return {"carpool.model": model.name, "carpool.version": model.version}
 
 

@@ -12,11 +12,9 @@ from fastapi.routing import iter_route_contexts
 from carpool.config.options import ServerOptions
 from carpool.config.settings import load_settings
 from carpool.errors import HttpError, StartupError
-from carpool.protocols.routes import ROUTES
 from carpool.server.access import Access
 from carpool.server.asgi.app import fastapi_app
-from carpool.server.service import Service
-from carpool.serving.registry import Registry
+from carpool.server.service import model_service
 from tests.serving import serving, wait_until, write
 
 SHOUT = "carpool.demo:shout"
@@ -34,7 +32,7 @@ def server(request, tmp_path_factory):
 
 
 def test_no_route_but_a_health_check_is_open_without_its_key(server):
-    app = fastapi_app(Service(Registry(load_settings([SHOUT], {})), ROUTES))
+    app = fastapi_app(model_service(load_settings([SHOUT], {})))
     routes = {(method, route.path) for route in iter_route_contexts(app.routes) for method in route.methods}
     assert len(routes) > 40
     for method, template in routes:

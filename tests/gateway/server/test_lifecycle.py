@@ -17,7 +17,7 @@ import carpool
 from carpool.batching.ticket import Cause
 from carpool.config.options import ModelOptions
 from carpool.errors import StartupError
-from carpool.serving.decoding import DecodeQueue
+from carpool.serving.decoding import DecodeQueue, shared_threads
 from tests.serving import CARPOOL, COLD_CARPOOL, PATIENCE, Server, free_port, serving, wait_until, write
 from tests.wire import Wire, head
 
@@ -127,7 +127,7 @@ def test_the_grace_period_ends_with_an_answer(tmp_path):
 
 def test_bodies_that_wait_to_be_decoded_are_refused_when_their_model_stops():
     async def stop_midway():
-        queue, release = DecodeQueue(ModelOptions()), threading.Event()
+        queue, release = DecodeQueue(ModelOptions(), shared_threads()), threading.Event()
         waiting = [
             asyncio.create_task(queue.run(release.wait, 1, time.monotonic() + PATIENCE)) for _ in range(300)
         ]

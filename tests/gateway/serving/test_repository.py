@@ -16,7 +16,7 @@ from carpool.config.folder import read_model
 from carpool.config.settings import load_settings
 from carpool.errors import StartupError
 from carpool.serving.registry import MAX_IDLE_METERS, Registry
-from carpool.serving.repository import repository_of
+from carpool.serving.repository import Repository
 from tests.serving import serving, wait_until, write
 
 TAGGER = """
@@ -291,8 +291,8 @@ def test_meters_of_unloaded_models_do_not_pile_up(tmp_path):
         await registry.start()
         for number in range(MAX_IDLE_METERS + 10):
             write(tmp_path, f"m{number}/1/model.py", "import carpool\nf = carpool.model(lambda items: items)")
-            await repository_of(registry).load(f"m{number}", {}, lambda permission: None)
-            await repository_of(registry).unload(f"m{number}")
+            await Repository(registry).load(f"m{number}", {}, lambda permission: None)
+            await Repository(registry).unload(f"m{number}")
             await asyncio.gather(*registry.retiring.values())
         await registry.stop()
         return [name for name, _ in registry.meters]

@@ -26,7 +26,7 @@ def check(model, *inputs, tolerance=1e-4, **options):
         registry = Registry(load_settings([model], {**EXACT_CALLS, **options}), in_process=True)
         await registry.start()
         try:
-            return await Check(Session(registry.sole(), ()), tolerance, 64).run(
+            return await Check(Session(registry, registry.sole(), ()), tolerance, 64).run(
                 find_sources(inputs or [ROWS])
             )
         finally:

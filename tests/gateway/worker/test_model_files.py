@@ -77,13 +77,13 @@ def answers(target, value=3, in_process=False):
         registry = Registry(load_settings([target], {}), in_process)
         try:
             await registry.start()
-            return {model.name: await answer(model) for model in registry}
+            return {model.name: await answer(registry, model) for model in registry}
         finally:
             await registry.stop()
 
-    async def answer(model):
-        decoded = model.decoder.from_value(value, model.hints)
-        return (await Session(model, ()).submit(decoded, ReplyForm())).result
+    async def answer(registry, model):
+        decoded = model.description.decoder.from_value(value, model.description.hints)
+        return (await Session(registry, model, ()).submit(decoded, ReplyForm())).result
 
     return asyncio.run(ask())
 

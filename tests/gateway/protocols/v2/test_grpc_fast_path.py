@@ -13,8 +13,9 @@ from carpool.handlers.tensors import object_array
 from carpool.server.grpc import bursts
 from carpool.server.grpc.inferring import Inferring
 from carpool.server.grpc.messages import CONTENTS
-from carpool.server.service import Service
-from carpool.serving.registry import Registry
+from carpool.server.service import model_service
+from carpool.serving.request import GRPC
+from carpool.wire.http import Head
 from carpool.wire.v2.tensors import DTYPES, pack_tensor
 from tests.serving import write
 
@@ -79,19 +80,19 @@ def filled(rng, outline, typed):
 
 
 async def outcome(inferring, data, headers, result):
-    try:
-        accepted = await inferring.accept(data, headers, monotonic(), 5.0)
-    except Exception as error:
-        return None, repr(error)
-    one = accepted.inference
+    accepted = inferring.accept(data, Head(GRPC, "", "", headers), monotonic(), 5.0)
+    if not accepted.job.rows:
+        return None, repr(accepted.awaited.answer.exception())
+    accepted.job.cancel()
+    one = accepted.job.inference
     decoded, reply = one.decoded, accepted.response(result).SerializeToString()
-    return accepted.plan, (one.model, repr(decoded), one.form, one.options, one.parameters, one.state, reply)
+    return accepted._plan, (one.model, repr(decoded), one.form, one.options, one.parameters, one.state, reply)
 
 
 def test_the_fast_path_agrees_with_the_general_way(tmp_path):
     async def compare():
-        registry = Registry(load_settings([str(write(tmp_path, "fast.py", MODELS))], {}), in_process=True)
-        service, rng, taken = Service(registry, []), random.Random(1), Counter()
+        service = model_service(load_settings([str(write(tmp_path, "fast.py", MODELS))], {}), in_process=True)
+        rng, taken = random.Random(1), Counter()
         await service.start()
         practised = Inferring(service)
         for _ in range(300):

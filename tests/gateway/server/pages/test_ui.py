@@ -94,7 +94,7 @@ def test_an_open_page_adds_no_work_to_a_request_and_shows_only_recent_latencies(
         assert latency() is None
         client.post("/shout", json="a")
         assert len(latency()) == 3
-        assert not app.service.registry.find("shout").watchers
+        assert not app.service.registry.observers
         monkeypatch.setattr(ui_state, "WINDOW_SECONDS", 0)
         assert latency() is None
 

@@ -11,8 +11,7 @@ import pytest
 
 from carpool.config.settings import load_settings
 from carpool.errors import StartupError
-from carpool.server.service import Service
-from carpool.serving.registry import Registry
+from carpool.server.service import model_service
 from tests.serving import serving, wait_until
 
 pytest.importorskip("opentelemetry.sdk")
@@ -172,7 +171,7 @@ def test_an_app_follows_the_variables_and_exports_its_last_spans_as_it_stops(tmp
 
 def test_what_cannot_be_honoured_stops_start_up(monkeypatch, collector):
     def start():
-        Service(Registry(load_settings(["carpool.demo:shout"], {"otel": True})), [])
+        model_service(load_settings(["carpool.demo:shout"], {"otel": True}))
 
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"])
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
@@ -188,7 +187,7 @@ def test_when_off_nothing_is_imported_or_hooked_in():
     program = """if True:
         import sys, carpool
         service = carpool.create_app("carpool.demo:shout").service
-        assert not service.registry.watchers and not service.refusal_watchers
+        assert not service.registry.observers
         assert not {"carpool.server.telemetry.tracing", "opentelemetry.sdk"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -9,12 +9,13 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from ...errors import HttpError
-from ...protocols.tfserving.protocol import SIGNATURE, find_model
-from ...protocols.v2.metadata import model_metadata
+from ...serving.registry import Registry
 from ...serving.served import ServedModel
 from ...wire.tfserving import MODEL_PATHS
-from ..pages.openapi import path_parameters
-from ..service import Service
+from ..base import Server
+from ..openapi import path_parameters
+from ..v2.metadata import model_metadata
+from .protocol import SIGNATURE, name_model
 
 _DTYPES = {
     "FP16": "DT_HALF",
@@ -25,9 +26,13 @@ _DTYPES = {
 }
 
 
-def router(service: Service) -> APIRouter:
+def router(registry: Registry, server: Server) -> APIRouter:
     routes = APIRouter(tags=["TensorFlow Serving and KServe v1"])
-    registry, started = service.registry, int(time.time())
+    started = int(time.time())
+
+    def named(request: Request) -> ServedModel:
+        found = name_model(registry, {}, request.path_params)
+        return registry.find(found.name, found.version)
 
     def for_openai(model: ServedModel) -> dict[str, Any]:
         return {"id": model.name, "object": "model", "created": started, "owned_by": "carpool"}
@@ -42,11 +47,11 @@ def router(service: Service) -> APIRouter:
         return JSONResponse({"models": names, "object": "list", "data": list(map(for_openai, registry))})
 
     async def status(request: Request) -> Response:
-        model = find_model(registry, request.path_params)
+        model = named(request)
         versions = registry.versions(model.name) if len(request.path_params) == 1 else [model.version]
-        ready = model.ready and not service.leaving
+        ready = model.ready and not server.leaving
         states = [
-            _state(registry.find(model.name, version), service.leaving) for version in reversed(versions)
+            _state(registry.find(model.name, version), server.leaving) for version in reversed(versions)
         ]
         body = {"model_version_status": states, "name": model.name, "ready": ready, **for_openai(model)}
         if ready:
@@ -56,7 +61,7 @@ def router(service: Service) -> APIRouter:
         )
 
     async def metadata(request: Request) -> Response:
-        model = find_model(registry, request.path_params)
+        model = named(request).description
         tensors = model_metadata(registry, model)
         signature = {
             "inputs": _tensors(tensors["inputs"], model.signature.inputs),

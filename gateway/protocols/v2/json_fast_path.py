@@ -9,7 +9,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
@@ -17,7 +16,7 @@ from msgspec import Struct
 
 from carpool.handlers.contract import Decoded
 
-from ...serving.served import ServedModel
+from ...serving.description import ModelDescription
 from ...wire.v2.messages import Input
 from ...wire.v2.tensors import DTYPES, read_tensor
 
@@ -57,14 +56,16 @@ class _RowRequest(Struct, forbid_unknown_fields=True, gc=False):
 _decode_array = msgspec.json.Decoder(_ArrayRequest).decode
 _decode_row = msgspec.json.Decoder(_RowRequest).decode
 
-QuickReader = Callable[[bytes], tuple[Decoded, str | None] | None]  # Gives the input, and the request's id.
+FastPathReader = Callable[
+    [bytes], tuple[Decoded, str | None] | None
+]  # Gives the input, and the request's id.
 _Packing = tuple[Callable[..., bytes], int, Hashable]
 
 
 class _ArrayReader:
     """Learns from the general way, once for each datatype and shape, what to pack the numbers into."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ModelDescription) -> None:
         self._decoder, self._limits = model.decoder, model.limits
         self._packings: dict[tuple[str, tuple[int, ...]], _Packing | None] = {}
 
@@ -103,7 +104,7 @@ class _ArrayReader:
 
 
 class _RowReader:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ModelDescription) -> None:
         self._from_rows = model.decoder.from_rows
 
     def read(self, body: bytes) -> tuple[Decoded, str | None] | None:
@@ -128,13 +129,8 @@ class _RowReader:
             return None
 
 
-_readers: WeakKeyDictionary[ServedModel, QuickReader] = WeakKeyDictionary()
-
-
-def fast_path_reader(model: ServedModel) -> QuickReader | None:
+def fast_path_reader(model: ModelDescription) -> FastPathReader | None:
     kinds = [spec.kind for spec in model.signature.inputs]
     if kinds not in (["array"], ["frame"]) or any(spec.required for spec in model.signature.parameters):
         return None
-    if model not in _readers:
-        _readers[model] = (_ArrayReader if kinds == ["array"] else _RowReader)(model).read
-    return _readers[model]
+    return (_ArrayReader if kinds == ["array"] else _RowReader)(model).read

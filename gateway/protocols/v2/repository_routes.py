@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any
 
+import anyio.to_thread
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -13,18 +13,18 @@ from carpool.handlers import jsonio
 from carpool.handlers.compression import inflate
 
 from ...errors import HttpError
-from ...serving.repository import repository_of
-from ..service import Service
-from .inference import read_body, read_head
+from ..base import Server
+from ..requests import read_body, read_head
+from .api import OpenInferenceApi
 
 
-def router(service: Service) -> APIRouter:
+def repository_router(api: OpenInferenceApi, server: Server) -> APIRouter:
     routes = APIRouter(prefix="/v2/repository", tags=["repository"])
-    repository = repository_of(service.registry)
+    repository = api.repository
 
     @routes.post("/index", summary="Every model and version, loaded or not")
     async def index(request: Request) -> Response:
-        ready = (await _read_object(request, service)).get("ready") or False
+        ready = (await _read_object(request, api)).get("ready") or False
         if not isinstance(ready, bool):
             raise HttpError(400, '"ready" must be true or false')
         return Response(msgspec.json.encode(repository.index(ready)), media_type="application/json")
@@ -33,31 +33,31 @@ def router(service: Service) -> APIRouter:
     @routes.post("/models/{name}/load", summary="Load or reload a model", response_class=PlainTextResponse)
     async def load(name: str, request: Request) -> str:
         headers = read_head(request.scope).headers
-        service.access.permit("control", headers)
-        parameters = _parameters(await _read_object(request, service), name)
-        if service.leaving:
+        server.permit("control", headers)
+        parameters = _parameters(await _read_object(request, api), name)
+        if server.leaving:
             raise HttpError(503, "the server is shutting down")
-        await repository.load(name, parameters, lambda permission: service.access.permit(permission, headers))
+        await repository.load(name, parameters, lambda permission: server.permit(permission, headers))
         return name
 
     @routes.post("/models/{name}/unload", summary="Unload a model", response_class=PlainTextResponse)
     async def unload(name: str, request: Request) -> str:
-        service.access.permit("control", read_head(request.scope).headers)
-        _parameters(await _read_object(request, service), name)  # No model has dependents to unload.
+        server.permit("control", read_head(request.scope).headers)
+        _parameters(await _read_object(request, api), name)  # No model has dependents to unload.
         await repository.unload(name)
         return name
 
     return routes
 
 
-async def _read_object(request: Request, service: Service) -> dict[str, Any]:
-    body, limits = await read_body(request, service), service.registry.limits
+async def _read_object(request: Request, api: OpenInferenceApi) -> dict[str, Any]:
+    body, limits = await read_body(request, api.registry.settings.server.max_body_bytes), api.registry.limits
     encoding = request.headers.get("content-encoding", "")
 
     def parse() -> Any:
         return jsonio.loads(inflate(body, encoding, limits), limits)
 
-    value = await asyncio.to_thread(parse) if body.strip() else None
+    value = await anyio.to_thread.run_sync(parse) if body.strip() else None
     if not isinstance(value, dict | None):
         raise HttpError(400, "the body must be empty or a JSON object")
     return value or {}

@@ -14,11 +14,11 @@ from carpool.handlers.errors import BadInput, MissingExtra
 from carpool.handlers.jsonio import wrap_b64
 from carpool.handlers.media_types import JSON
 
-from ...serving.model_config import model_config
-from ...serving.samples import sample_request
-from ...serving.served import ServedModel
-from ...wire import tfserving
-from ...wire.v2.rest import write_tensor
+from ..serving.description import ModelDescription
+from ..serving.model_config import model_config
+from ..serving.samples import sample_request
+from ..wire import tfserving
+from ..wire.v2.rest import write_tensor
 
 MAX_EXAMPLE_BYTES = 64 << 10  # A longer one would stall the page.
 
@@ -26,7 +26,7 @@ MAX_EXAMPLE_BYTES = 64 << 10  # A longer one would stall the page.
 class Examples:
     """Each is None where there is nothing to show."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ModelDescription) -> None:
         self._model = model
         self.native: Any = None
         self.rows: list[Any] | None = None
@@ -70,6 +70,12 @@ class Examples:
     @property
     def generate(self) -> dict[str, Any] | None:
         return None if self.rows is None else {"text_input": self.rows[0], **self._parameters}
+
+    def with_parameters(self, field: str, value: Any, key: str) -> dict[str, Any] | None:
+        """A body with this one field, and the parameters under `key`."""
+        if not value:
+            return None
+        return {field: value, key: self.query} if self.query else {field: value}
 
     @property
     def _parameters(self) -> dict[str, Any]:

@@ -1,0 +1,20 @@
+"""Every protocol that the server speaks. A new one is a folder, and a line here."""
+
+from __future__ import annotations
+
+from .base import Api
+from .huggingface.api import HuggingFaceApi
+from .mlflow.api import MlflowApi
+from .native.api import NativeApi
+from .openai.api import OpenAiApi
+from .tfserving.api import TfServingApi
+from .v2.api import OpenInferenceApi
+
+APIS: list[type[Api]] = [
+    NativeApi,
+    OpenInferenceApi,
+    TfServingApi,
+    MlflowApi,
+    HuggingFaceApi,
+    OpenAiApi,
+]

@@ -1,0 +1,124 @@
+"""The one way into a model's queue: pick the version, admit, decode, submit. It knows no transport."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from functools import partial
+from typing import Protocol
+
+from carpool.batching.ticket import Cause, Failure
+from carpool.handlers.errors import BadInput, MissingExtra
+
+from ..errors import Failed, HttpError
+from ..worker.failures import failure_from, format_error
+from .description import ModelDescription, ModelName
+from .job import Job, Responder, new_job, unparsed_job
+from .models import Models
+from .request import Inference, RequestOptions
+from .served import ServedModel
+
+
+class Parser(Protocol):
+    """A protocol's reading of bodies, for one version of a model."""
+
+    inline_bytes: int  # A longer body is parsed on a thread.
+    priority_in_body: bool
+
+    def parse(self, body: bytes, options: RequestOptions) -> Inference: ...
+
+
+class Source(Protocol):
+    """What a transport has learned of a request before its body is parsed."""
+
+    @property
+    def model_name(self) -> ModelName | None:
+        """None if only the body names the model."""
+
+    def parser_for(self, model: ModelDescription | None) -> Parser:
+        """May raise, to refuse the request."""
+
+
+def accept(
+    models: Models, source: Source, responder: Responder, body: bytes, options: RequestOptions, arrival: float
+) -> Job:
+    """Raises nothing. The responder is told how the request ends, perhaps before this returns."""
+    served, named = None, source.model_name
+    try:
+        if named is None:
+            parser = source.parser_for(None)
+        else:
+            served = models.find(named.name, named.version)
+            parser = source.parser_for(served.description)
+            # Under overload most requests are refused, so that must cost less than decoding them.
+            if served.batcher.overloaded:
+                deadline, priority = _deadline(models, served, options, arrival), _priority(parser, options)
+                if refusal := served.batcher.refusal(arrival, deadline, len(body), priority):
+                    return refuse(models, named, responder, refusal, options, arrival)
+        if len(body) > parser.inline_bytes:
+            job = unparsed_job(models, served, responder, options, arrival)
+            job.decoding = asyncio.create_task(_decode(models, job, parser, body))
+            return job
+        inference = parser.parse(body, options)
+        if served is None or inference.model is not served.description:
+            served = models.serving(inference.model)
+        job = new_job(models, served, responder, inference, arrival, len(body))
+    except Exception as error:
+        return refuse(models, named, responder, failure_of(error), options, arrival)
+    served.batcher.submit(job)
+    return job
+
+
+def refuse(
+    models: Models,
+    named: ModelName | None,
+    responder: Responder,
+    failure: Failure,
+    options: RequestOptions,
+    arrival: float,
+) -> Job:
+    """End a request that will not be queued. It is counted under its model, if there is one of that name."""
+    served = None
+    if named is not None and (versions := models.versions(named.name)):
+        served = models.find(named.name, named.version if named.version in versions else None)
+    job = unparsed_job(models, served, responder, options, arrival)
+    job.fail(failure)
+    return job
+
+
+def failure_of(error: Exception) -> Failure:
+    """For anything raised while a request is handled in the front."""
+    if isinstance(error, HttpError):
+        cause = Cause.REFUSED if error.status in (429, 503) else Cause.BAD_INPUT
+        return Failure(cause, str(error), error.status, error.retry_after)
+    if isinstance(error, Failed):
+        return error.failure
+    if isinstance(error, BadInput | MissingExtra):
+        return failure_from(error)
+    return Failure(Cause.MODEL, "the server could not handle the request", format_error(error))
+
+
+async def _decode(models: Models, job: Job, parser: Parser, body: bytes) -> None:
+    served, options = job.served, job.options
+    queue = models.decoding if served is None else served.decoding
+    deadline = _deadline(models, served, options, job.arrival)
+    try:
+        work = partial(parser.parse, body, options)
+        inference = await queue.run(work, len(body), deadline, _priority(parser, options))
+        served = models.serving(inference.model)
+        job.take_over(new_job(models, served, None, inference, job.arrival, len(body)))
+    except Exception as error:
+        job.fail(failure_of(error))
+    else:
+        served.batcher.submit(job)
+    finally:
+        job.decoding = None
+
+
+def _deadline(models: Models, served: ServedModel | None, options: RequestOptions, arrival: float) -> float:
+    return arrival + min(options.timeout or math.inf, models.timeout if served is None else served.timeout)
+
+
+def _priority(parser: Parser, options: RequestOptions) -> int:
+    """A request whose body may give a priority is refused early only if even the highest would be."""
+    return options.priority or int(parser.priority_in_body)

@@ -1,0 +1,61 @@
+"""A request as plain data, whatever its protocol and transport: as it came, as parsed, and as it ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from carpool.batching.ticket import Timing
+from carpool.handlers.contract import Decoded
+from carpool.handlers.forms import ReplyForm
+
+from ..model.context import SequenceStep
+from ..wire.http import Headers
+from .description import ModelDescription
+
+CALLER_LEFT = 499
+GRPC = "gRPC"  # In the place of an HTTP method.
+
+
+class RequestOptions(Struct, frozen=True, gc=False):
+    """What is known of a request, apart from its input."""
+
+    id: str | None = None
+    timeout: float | None = None  # Seconds. It can only shorten the model's own.
+    priority: int = 0
+    sequence: SequenceStep | None = None
+    headers: Headers = {}
+    query: str = ""
+    path: str = ""
+    client: str | None = None  # Its address, if that is logged.
+    method: str = "POST"
+
+
+class Inference(Struct, gc=False):
+    """A parsed request."""
+
+    model: ModelDescription
+    decoded: Decoded
+    form: ReplyForm
+    options: RequestOptions
+    parameters: str = ""  # From `model.parameters.encode`.
+    streams: bool = False  # Send each chunk as it is made. Otherwise a generator's chunks are gathered.
+    state: Any = None  # What the protocol needs in order to render the result.
+    warnings: Sequence[str] = ()  # The model's, once it has answered, if `form.metadata` asked.
+
+
+class Ended(Struct, gc=False):
+    """The one record of a request's end."""
+
+    options: RequestOptions
+    status: int
+    arrival: float
+    model: ModelDescription | None = None
+    rows: int | None = None  # Unknown if it was never parsed.
+    timing: Timing | None = None  # Of the call that answered it.
+    trace_id: str | None = None  # Set by the tracer, for the observers after it.
+
+
+Observer = Callable[[Ended], None]
