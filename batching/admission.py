@@ -7,6 +7,7 @@ from math import inf
 
 from .call import RunningCall
 from .cost import Cost
+from .isolation import Isolation
 from .limits import Limits
 from .ticket import Cause, Failure, Ticket
 from .waiting import Flow, Queue, level_of
@@ -16,16 +17,18 @@ SPARE = 0.125  # Of a call, for each of the first two calls in the backlog.
 # Grouped by length, a request overtakes older ones of other lengths. A queue that was kept as short as
 # first come, first served allows would also leave too few of each length to fill a call.
 NOT_OVERTAKEN = 0.6
+UNLUCKY = 1.25  # The re-runs ahead of a request may take this much longer than is usual.
 
 TOO_LATE = Failure(Cause.REFUSED, "the model is too busy to answer before the deadline", retry_after=1.0)
 
 
 class Admission:
-    def __init__(self, limits: Limits, queue: Queue, cost: Cost) -> None:
+    def __init__(self, limits: Limits, queue: Queue, cost: Cost, isolation: Isolation) -> None:
         # A request with more time than base + per_row * queued rows needs no closer look.
         self.base = self.per_row = 0.0
         self.refused_at = -inf
         self._limits, self._queue, self._cost = limits, queue, cost
+        self._isolation = isolation
         self._free_at: list[float] = []  # When each worker is expected to be free. Empty: refuse nothing.
         self._rows = 1
         self._call = 0.0
@@ -52,6 +55,8 @@ class Admission:
         self._call = cost.of_rows(self._rows)
         self.base = max(self._free_at[-1] - now, 0.0) + 3 * self._call
         self.per_row = self._call / self._rows
+        if self._isolation.shares:
+            self.base = inf
 
     def no_room(self, nbytes: int) -> Failure | None:
         queue, limits = self._queue, self._limits
@@ -99,6 +104,15 @@ class Admission:
         rounds, worker = divmod(calls, len(free_at))
         if free_at[worker] == -inf and not rounds:
             return None  # An idle worker refuses nothing.
+        if each := self._isolation.seconds_each(key):
+            flow = self._queue.flows.get(key)
+            share = backlog / max(self._queue.rows, backlog, 1) if flow else 0.0
+            ahead = share * (self._queue.count - self._queue.held) + self._queue.held + 1
+            if (
+                max(free_at[0], now) + UNLUCKY * each * ahead / len(free_at) + self._cost.of_rows(1)
+                > deadline
+            ):
+                return TOO_LATE
         if calls and now - self.refused_at < SHEDDING_SECONDS:
             # Some must be refused anyway, so keep those that will fit a full call with time to spare.
             own = self._call * (self._cost.curve.margin + SPARE * min(rounds, 2))

@@ -50,6 +50,7 @@ class Batcher:
         self._scheduler = scheduler = Scheduler(limits, clock, self._step, on_call)
         self._queue, self._ledger, self._admission = scheduler.queue, scheduler.ledger, scheduler.admission
         self._idle = scheduler.idle
+        self.blame = scheduler.isolation.blame
         self._max_queue, self._max_bytes = limits.max_queue, limits.max_queue_bytes
         self._timer: Timer | None = None
         self._timer_at = inf
@@ -69,6 +70,7 @@ class Batcher:
             or queue.nbytes + ticket.nbytes > self._max_bytes
             or deadline - ticket.arrival < admission.base + admission.per_row * queue.rows
             or ticket.sequence is not None
+            or self.blame.remembers
         ) and not self._admit(ticket):
             return
         bucket = queue.default_buckets.get(ticket.key)
@@ -192,6 +194,11 @@ class Batcher:
         if self._idle and self._step_is_due and self._admission.no_room(ticket.nbytes):
             self._step()  # A free worker makes room.
         now = self._clock()
+        if self.blame.remembers:
+            self.blame.expire(now)
+            if refusal := self.blame.refusal(ticket):
+                deliver_failure(ticket, refusal)
+                return False
         failure = self._closed or self._outage or self._admission.check(now, ticket)
         if failure is not None:
             self.overloaded = True

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Hashable
 from math import ceil, inf, log2, pow
 from random import Random
 
+from .bad_share import BadShare
+from .blame import Blame, mark_of
+from .cost import Cost
+from .declined import SAME_BATCH_TRIES, Declined
 from .filling import size_of
 from .limits import Limits
 from .pieces import request_of
@@ -23,6 +28,9 @@ PROBES_WHEN_SPENT = 2  # For each further failed batch, to notice that the model
 RESTORED_AFTER = 30.0  # Seconds without a failure.
 DOUBT = 12  # Failures in a row, a lost worker counting four, after which the model itself is suspected.
 CHEAP_RESTART = 1.0
+RERUNS_IN_A_ROW = 8  # Then fresh requests get a call. A batch of the right size needs about three.
+KEYS_KEPT = 256
+CLEAN_BATCHES = 8  # Full ones, after which a key's bad requests are forgotten.
 
 SHARED = Failure(Cause.MODEL, "the model failed on the batch that held this request")
 
@@ -56,16 +64,36 @@ class RowCap:
 
 
 class Isolation:
-    def __init__(self, limits: Limits, queue: Queue) -> None:
+    def __init__(self, limits: Limits, queue: Queue, cost: Cost) -> None:
         self.groups: deque[list[Ticket]] = deque()  # The next to run first.
-        self._limits, self._queue = limits, queue
+        self.shares: dict[Hashable, BadShare] = {}  # Of the keys that have had bad requests lately.
+        self.blame, self.declined = Blame(), Declined()
+        self._limits, self._queue, self._cost = limits, queue, cost
+        self._reruns = 0  # Since the last fresh call.
+        self._fresh_first: float = 0  # Requests that start before the next re-run.
         self._budget = BUDGET
         self._streak = 0
         self._failed_at = -inf
         self._random = Random(0)
         self._quick_errors = True  # Whether all the groups come from such failures.
 
-    def next_group(self) -> list[Ticket]:
+    def most_requests(self, key: Hashable) -> int:
+        share = self.shares.get(key)
+        return self._limits.max_batch_size if share is None else share.most_requests
+
+    def seconds_each(self, key: Hashable) -> float:
+        """The model's time for a request with its re-runs, or 0 if the key has few bad requests."""
+        share = self.shares.get(key)
+        return share.seconds_each if share and self._cost.trusted else 0.0
+
+    def next_group(self, now: float) -> list[Ticket]:
+        """Nothing, if it is the turn of fresh requests."""
+        queue = self._queue
+        if self.declined.waiting:
+            self.groups.extendleft([ticket] for ticket in self.declined.take_due(now))
+        self._fresh_first = min(self._fresh_first, queue.count - queue.held)
+        if queue.flows and (self._fresh_first > 0 or self._reruns >= RERUNS_IN_A_ROW):
+            return []
         while self.groups:
             if self._streak >= DOUBT:
                 # One request from anywhere says more about the model than the next half of a half:
@@ -77,17 +105,75 @@ class Isolation:
             else:
                 tickets = self.groups.popleft()
             if live := self._queue.resume(tickets):
-                return live
+                most = self.most_requests(live[0].key)
+                self.again([live[most:]])
+                return live[:most]
         return []
 
-    def succeeded(self) -> None:
+    def starting(self, now: float, batch: list[Ticket], *, rerun: bool) -> tuple[list[Ticket], Verdicts]:
+        """Those of a batch that may run now, and those that are refused. Suspects are held to run alone."""
+        self._reruns = self._reruns + 1 if rerun else 0
+        if not rerun:
+            self._fresh_first = max(self._fresh_first - len(batch), 0)
+        blame = self.blame
+        if not blame.remembers:
+            return batch, []
+        blame.expire(now)
+        cleared: list[Ticket] = []
+        refused: Verdicts = []
+        suspects: dict[Hashable, list[Ticket]] = {}
+        for ticket in batch:
+            if refusal := blame.refusal(ticket):
+                refused.append((ticket, refusal))
+            elif (record := blame.suspicion(ticket)) and (not rerun or (len(batch) > 1 and record.strikes)):
+                suspects.setdefault(mark_of(ticket), []).append(ticket)
+            else:
+                cleared.append(ticket)
+        for first, *copies in suspects.values():  # What becomes of the first settles its copies.
+            if len(batch) == 1 and not self._queue.flows:
+                return batch, []
+            self._put_off([[first], copies])
+        return cleared, refused
+
+    def succeeded(self, now: float, tickets: list[Ticket]) -> None:
         self._budget, self._streak = BUDGET, 0
+        if self.blame.remembers:
+            self.blame.succeeded(tickets)
+        if self.declined.in_a_row > SAME_BATCH_TRIES:
+            self._join_groups()  # If the worker was only busy, the split was for nothing.
+        self.declined.answered()
+        if now - self._failed_at > RESTORED_AFTER:
+            self.shares.clear()
+        if self.shares and (share := self.shares.get(key := tickets[0].key)):
+            share.passed(len(tickets))
+            share.resize(self._cost.of_rows)
+            if share.clean_run > CLEAN_BATCHES * self._limits.max_batch_size:
+                del self.shares[key]
 
     def again(self, groups: list[list[Ticket]]) -> None:
         for group in reversed(groups):
             if group:
                 self.groups.appendleft(group)
                 self._queue.hold(group)
+
+    def was_declined(self, now: float, tickets: list[Ticket], fault: Fault) -> Verdicts | None:
+        """As `failed`. None means that the same batch is to be tried again."""
+        live = still_at(RUNNING, tickets)
+        self.declined.note(tickets)
+        for ticket in live:
+            ticket._declines += 1
+        if not live or not all(map(self._may_rerun, live)):
+            return None
+        if len(live) > 1:
+            if max(ticket._declines for ticket in live) < SAME_BATCH_TRIES:
+                return None
+            self.again(_split(live, 2))
+        elif self.declined.wait(now, live[0], fault.failure.retry_after or 0.0):
+            self._queue.hold(live)
+        else:
+            self.blame.suspect(now, live[0])  # Never blamed: the worker may have been busy after all.
+            return [(live[0], fault.failure)]
+        return []
 
     def failed(
         self,
@@ -97,19 +183,23 @@ class Isolation:
         *,
         rerun: bool,
         stuck: bool,
-        lost_seconds: float,
-        call_seconds: float,
-        quick: bool,
+        seconds: float,
+        restart_seconds: float,
     ) -> Verdicts:
-        """Hold the tickets that will run again, and return the others with their failures.
-
-        `lost_seconds` is what such a failure costs in time, and `call_seconds` what a small call does.
-        A `quick` failure took far less time than any success.
-        """
+        """Hold the tickets that will run again, and return the others with their failures."""
+        lost_seconds, call_seconds = restart_seconds + seconds, self._cost.of_rows(1)
+        quick = seconds < self._cost.curve.per_call / 2  # Far sooner than any success.
         lethal = fault.trouble is Trouble.DIED
+        if lethal:
+            allowed = _strikes_allowed(lost_seconds)
+            self.blame.lost_worker(now, tickets, fault.failure, strikes_allowed=allowed, stuck=stuck)
+            if rerun or not self.groups:
+                self._fresh_first = inf  # All who wait out the restart, since a suspect may cause another.
+        elif fault.trouble is Trouble.ERROR and self._limits.max_wait is None:  # Else no size is learned.
+            self._count_error(tickets, seconds)
         price = _price(fault)
         if now - self._failed_at > RESTORED_AFTER + lost_seconds and not rerun:
-            self.succeeded()
+            self._budget, self._streak = BUDGET, 0
         self._failed_at = now
         if not rerun and not self.groups:
             self._quick_errors = True
@@ -122,14 +212,15 @@ class Isolation:
             if not rerun:
                 self._budget = max(self._budget, PROBES_WHEN_SPENT * price)
             parts = _parts(len(suspects), lost_seconds, call_seconds) if lethal else 2
-            size = max(1, ceil(len(suspects) / parts))
-            self.again([suspects[start : start + size] for start in range(0, len(suspects), size)])
+            (self.again if rerun else self._put_off)(_split(suspects, parts))
             return [(ticket, SHARED) for ticket in live if not self._may_rerun(ticket)]
 
-        if rerun:
-            self._budget -= PRICE_ERROR if tickets[0]._strikes else price
+        if rerun and not tickets[0]._strikes:
+            self._budget -= price
         if suspects and self._budget > 0 and not stuck and _deserves_another(tickets[0], fault, lost_seconds):
-            self.again([suspects])
+            if lethal and self.blame.refusal(tickets[0]):  # Its copies have had their chances.
+                return [(tickets[0], fault.failure)]
+            (self._put_off if lethal else self.again)([suspects])
             return []
         verdicts = [(ticket, fault.failure) for ticket in live]
         if self._budget <= 0:
@@ -138,6 +229,22 @@ class Isolation:
         elif rerun and quick and self._quick_errors:
             self._join_groups()
         return verdicts
+
+    def _put_off(self, groups: list[list[Ticket]]) -> None:
+        for group in filter(None, groups):
+            self.groups.append(group)
+            self._queue.hold(group)
+
+    def _count_error(self, tickets: list[Ticket], seconds: float) -> None:
+        key, rows = tickets[0].key, size_of(tickets)[0]
+        share = self.shares.pop(key, None) or BadShare(self._limits.max_batch_size)
+        if len(self.shares) >= KEYS_KEPT:
+            del self.shares[next(iter(self.shares))]
+        self.shares[key] = share
+        share.call_failed(rows / len(tickets), seconds / (self._cost.of_rows(rows) or seconds or 1.0))
+        if len(tickets) == 1 or not self._limits.isolate:
+            share.found_culprit()
+        share.resize(self._cost.of_rows)
 
     def _join_groups(self) -> None:
         """The culprit explains the failures so far, so the halves that were put off may share one call."""
@@ -151,6 +258,15 @@ class Isolation:
         return self._limits.isolate and ticket.sequence is None and request_of(ticket)._chunk_timeout is None
 
 
+def _split(tickets: list[Ticket], parts: int) -> list[list[Ticket]]:
+    size = max(1, ceil(len(tickets) / parts))
+    return [tickets[start : start + size] for start in range(0, len(tickets), size)]
+
+
+def _strikes_allowed(restart_seconds: float) -> int:
+    return 3 if restart_seconds < CHEAP_RESTART else 2
+
+
 def _price(fault: Fault) -> int:
     if fault.trouble is Trouble.DIED:
         return PRICE_WORKER
@@ -161,7 +277,7 @@ def _deserves_another(ticket: Ticket, fault: Fault, restart_seconds: float) -> b
     """Whether a request that failed alone may be innocent."""
     if fault.trouble is Trouble.DIED:  # Something else may have killed the worker.
         ticket._strikes += 1
-        return ticket._strikes < (3 if restart_seconds < CHEAP_RESTART else 2)
+        return ticket._strikes < _strikes_allowed(restart_seconds)
     return fault.trouble is Trouble.TOO_LARGE and ticket.rows > 1 and not ticket.indivisible
 
 

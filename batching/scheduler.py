@@ -39,8 +39,8 @@ class Scheduler:
         self.limits, self.clock, self._advance, self._on_call = limits, clock, advance, on_call
         self.queue, self.ledger, self.cost = Queue(), Ledger(), Cost()
         self.policy = make_policy(limits, self.cost)
-        self.admission = Admission(limits, self.queue, self.cost)
-        self.isolation = Isolation(limits, self.queue)
+        self.isolation = Isolation(limits, self.queue, self.cost)
+        self.admission = Admission(limits, self.queue, self.cost, self.isolation)
         self.sequences = Sequences(self.queue)
         self.cap = RowCap(limits.max_batch_size)
         self.workers: dict[Worker, float] = {}  # With the time that a restart takes.
@@ -85,6 +85,8 @@ class Scheduler:
             pass
         self.admission.update(now, self.calls.values(), len(self.idle), self.cap.rows)
         wake = min(self._wake, self.ledger.due)
+        if self.idle and self.isolation.declined.waiting:
+            wake = min(wake, self.isolation.declined.due)
         for call in self.calls.values():
             wake = min(wake, call.heard_at + timeout)
         return wake
@@ -97,7 +99,7 @@ class Scheduler:
         self.cost.streams |= call.streamed
         worked = any(type(result) is not Failure for result in results)
         if worked:
-            self.isolation.succeeded()
+            self.isolation.succeeded(now, tickets)
         representative = timing.rows == call.size[0] and self.cost.timed(
             call.key, call.size, now - call.started
         )
@@ -120,8 +122,14 @@ class Scheduler:
     def failed(self, call: RunningCall, fault: Fault, *, stuck: bool = False) -> None:
         timing = self._end(call, None)
         now, tickets, rerun = timing.ended, call.tickets, call.kind is CallKind.RERUN
-        if fault.trouble is Trouble.UNAVAILABLE:
-            self._postpone(now, call)
+        if fault.trouble in (Trouble.UNAVAILABLE, Trouble.DECLINED):
+            verdicts = None
+            if fault.trouble is Trouble.DECLINED and call.kind is not CallKind.WARM_UP:
+                verdicts = self.isolation.was_declined(now, tickets, fault)
+            if verdicts is None:
+                self._postpone(now, call)
+            for ticket, failure in verdicts or ():
+                self.ledger.fail(ticket, failure)
             self._advance()
             return
         if fault.trouble is Trouble.TOO_LARGE:
@@ -131,16 +139,14 @@ class Scheduler:
         if call.kind is CallKind.WARM_UP:
             verdicts = [(ticket, fault.failure) for ticket in tickets]
         else:
-            seconds = now - call.started
             verdicts = self.isolation.failed(
                 now,
                 tickets,
                 fault,
                 rerun=rerun,
                 stuck=stuck,
-                lost_seconds=call.restart_seconds + seconds,
-                call_seconds=self.cost.of_rows(1),
-                quick=seconds < self.cost.curve.per_call / 2,
+                seconds=now - call.started,
+                restart_seconds=call.restart_seconds,
             )
         for ticket, failure in verdicts:
             self.ledger.fail(ticket, failure)
@@ -178,7 +184,7 @@ class Scheduler:
             free = [other for other in self.idle if self._usable_at(other) <= now]
             if batch := self.sequences.take(worker, free, self.cap.rows, self._max_padded):
                 return self._start(now, worker, batch, CallKind.SEQUENCE)
-        if batch := self.isolation.next_group():
+        if batch := self.isolation.next_group(now):
             count, rows = 1, batch[0].rows
             while count < len(batch) and (rows := rows + batch[count].rows) <= self.cap.rows:
                 count += 1
@@ -192,6 +198,7 @@ class Scheduler:
         if isinstance(spec, float):
             self._wake = min(self._wake, spec)
             return False
+        spec.requests = min(spec.requests, self.isolation.most_requests(spec.flow.key))
         queue.end_turn(spec.flow, spec.level)
         late: list[Ticket] = []
         if cost.trusted and self.ledger.due < now + 4 * cost.of_rows(spec.rows) + DELIVERY:
@@ -222,7 +229,10 @@ class Scheduler:
 
     def _start(self, now: float, worker: Worker, batch: list[Ticket], kind: CallKind) -> bool:
         if kind is CallKind.FRESH or kind is CallKind.RERUN:
-            batch = self._cut_to_fit(batch)
+            batch, refused = self.isolation.starting(now, batch, rerun=kind is CallKind.RERUN)
+            for ticket, failure in refused:
+                self.ledger.fail(ticket, failure)
+            batch = self._cut_to_fit(still_at(RUNNING, batch) if refused else batch)
         if not batch:
             return True
         call = RunningCall(self, worker, batch, kind, size_of(batch), now)

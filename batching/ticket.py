@@ -59,6 +59,8 @@ class Ticket(Struct, eq=False):
     # The batcher's own. Give a subclass's fields by keyword.
     _place: Place = NEW  # Changed by `states.move`.
     _strikes: int = 0  # Workers that died while running it alone.
+    _declines: int = 0  # Calls that held it and were declined.
+    _fingerprint: Hashable | None = None
     _chunk_timeout: float | None = None  # Set once it has streamed.
 
     def succeed(self, result: Any, timing: Timing) -> None:
@@ -70,6 +72,10 @@ class Ticket(Struct, eq=False):
     def cut(self, start: int, stop: int) -> Any:
         """The payload for rows `start` to `stop` alone."""
         raise NotImplementedError
+
+    def fingerprint(self) -> Hashable | None:
+        """Equal for requests that give the model the same input. None: never remember this one."""
+        return None
 
     def emit(self, chunk: Any, start: int) -> None:
         """A streamed chunk for the rows that begin at `start`."""

@@ -16,6 +16,7 @@ class Trouble(Enum):
     TOO_LARGE = "too large"  # Out of memory, or over an upstream's limit: fewer rows may work.
     DIED = "died"  # The worker is gone, through this call's fault or not.
     UNAVAILABLE = "unavailable"  # Nothing ran and nobody is to blame: queue the rows again.
+    DECLINED = "declined"  # It says that it is busy, as some servers do of a row that they cannot take.
 
 
 class Fault(Struct, frozen=True):

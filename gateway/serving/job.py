@@ -19,6 +19,7 @@ from ..model.context import Context
 from ..model.response_metadata import checked_warnings, merge_headers
 from ..worker.failures import failure_from
 from ..worker.messages import CallOptions, Payload, WithMetadata
+from .fingerprint import fingerprint
 from .models import Models
 from .request import CALLER_LEFT, Ended, Inference, RequestOptions
 from .served import ServedModel
@@ -113,6 +114,10 @@ class Job(Ticket, eq=False):
         assert self.served is not None
         piece = self.served.pieces.cut(whole.data, start, stop)
         return Payload(piece, stop - start, False, structs.replace(whole.form, part=True), whole.options)
+
+    def fingerprint(self) -> bytes | None:
+        # What a step of a sequence does to the model depends on the steps before it.
+        return None if self.sequence is not None or self.payload is None else fingerprint(self.payload)
 
     def take_over(self, parsed: Job) -> None:
         """Become this request as it has been parsed. Its caller holds on to the one object."""

@@ -6,6 +6,7 @@ works, which matters because after each call this process's caches are cold and 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 
 from ..config.options import ModelOptions
@@ -18,8 +19,8 @@ CALM_SECONDS = 0.1  # Since requests last overlapped. In a crowd, a call of one 
 
 
 class HeadStart:
-    def __init__(self, upstream: Upstream, options: ModelOptions) -> None:
-        self._upstream = upstream
+    def __init__(self, upstream: Upstream, options: ModelOptions, has_suspects: Callable[[], bool]) -> None:
+        self._upstream, self._has_suspects = upstream, has_suspects
         # A request that turns out to need splitting is sent again, and a fixed window must be waited for.
         self._allowed = options.isolate and options.max_wait_ms is None
         self._last: tuple[Envelope, int] | None = None  # The last request and its size, if it ran alone.
@@ -38,6 +39,7 @@ class HeadStart:
             or len(body) > 2 * last[1]
             or (envelope.target, envelope.shared_lines) != (last[0].target, last[0].shared_lines)
             or b"sequence_" in body
+            or self._has_suspects()  # This may be one of them.
             or (replica := self._upstream.choose()) is None
         ):
             return None

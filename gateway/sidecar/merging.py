@@ -60,6 +60,10 @@ class Part(Struct, gc=False):
     sent: Sent | None = None  # If it had a head start. It then shares no call.
     was_cut: bool = False
 
+    @property
+    def model_input(self) -> tuple[str, bytes, Tree]:
+        return self.envelope.target, self.envelope.shared_lines, _as_bytes(self.tree)
+
 
 class Share(Struct, gc=False):
     tree: Tree
@@ -123,6 +127,15 @@ class Merger(BatchCodec):
         fields = [("content-type", JSON), ("retry-after", str(int(retry_after) + 1))]
         reply = UpstreamResponse(status, fields, error_reply(status, message).body)
         return Failure(Cause.REFUSED, message, reply, retry_after)
+
+
+def _as_bytes(tree: Tree) -> Tree:
+    """An encoder would copy `Raw` values in with nothing between them."""
+    if type(tree) is dict:
+        return {name: _as_bytes(branch) for name, branch in tree.items()}
+    if type(tree) in (list, tuple):
+        return list(map(_as_bytes, tree))
+    return bytes(tree) if type(tree) is Raw else tree
 
 
 def cut_part(part: Part, start: int, stop: int) -> Part:

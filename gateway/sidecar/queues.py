@@ -48,7 +48,7 @@ class Queues(Models):
         self.relays = Background()  # Requests that go upstream alone.
         self._supervisor = supervisor
         self._options = ModelOptions(**{"workers": DEFAULT_WORKERS, **settings.overrides})
-        self.head_start = HeadStart(upstream, self._options)
+        self.head_start = HeadStart(upstream, self._options, self._has_suspects)
         self._queues: dict[tuple[str, str], ServedModel] = {}
         self._route_states: dict[Hashable, RouteState] = {}
         self._open = True
@@ -68,7 +68,12 @@ class Queues(Models):
         self.loading = False
 
     async def reload(self) -> None:
-        """The models are the upstream's."""
+        """The models are the upstream's, and may have been mended."""
+        for model in self._queues.values():
+            model.batcher.blame.forget()
+
+    def _has_suspects(self) -> bool:
+        return any(model.batcher.blame.remembers for model in self._queues.values())
 
     def queue_for(self, label: tuple[str, str]) -> ServedModel:
         return self._queues.get(label) or self._queues[OTHERS]

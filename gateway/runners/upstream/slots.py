@@ -148,7 +148,7 @@ class Slots:
     async def _ask(self, key: Hashable, group: list[Payload], row_match: RowMatch) -> list[Any] | Fault:
         codec, merged, rows = self._codec, len(group) > 1, sum([payload.rows for payload in group])
         request = await _computed(codec.is_bulky(group), codec.request, group)
-        response = await self._send(key, request, codec.already_sent(group[0]))
+        response = await self._send(key, request, group)
         if isinstance(response, Fault):
             return response
         if isinstance(response, Failure):
@@ -171,14 +171,18 @@ class Slots:
         return answers
 
     async def _send(
-        self, key: Hashable, request: UpstreamRequest, sent: Sent | None
+        self, key: Hashable, request: UpstreamRequest, group: list[Payload]
     ) -> UpstreamResponse | Fault | Failure:
         """A `Failure` is for every request in the call."""
-        upstream, now = self._upstream, monotonic()
+        upstream, now, sent = self._upstream, monotonic(), self._codec.already_sent(group[0])
         refusals = self._refusals.get(key) if self._refusals else None
         if refusals is not None and refusals.is_stale(now):
             refusals = None
-        replica = sent.replica if sent else upstream.choose(refusals.resting(now) if refusals else ())
+        spared = refusals is not None and refusals.spares(group)
+        resting = refusals.resting(now) if refusals else []
+        replica = (
+            sent.replica if sent else upstream.choose(resting) or (upstream.choose() if spared else None)
+        )
         if replica is None:
             return self._put_off(refusals, now)
         request.repeatable = self._options.isolate
@@ -194,11 +198,15 @@ class Slots:
         now = monotonic()
         if response.status in (429, 503):
             refusals = remember(self._refusals, key, refusals or Refusals(now))
-            refusals.add(now, replica, response)
-            return self._put_off(refusals, now)
+            refusals.add(now, replica, response, group)
+            outcome = self._put_off(refusals, now)
+            # The same row would be refused by every replica, and for ever.
+            if outcome is _LATER and response.status == 503 and not upstream.choose(refusals.resting(now)):
+                return Fault(Trouble.DECLINED, self._codec.refusal(503, refusals.until[replica] - now))
+            return outcome
         if refusals is not None:
             refusals.since = now
-            if not refusals.resting(now):
+            if spared or not refusals.resting(now):
                 self._refusals.pop(key, None)
         return response
 

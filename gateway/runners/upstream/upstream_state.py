@@ -6,6 +6,7 @@ import re
 from collections.abc import Hashable
 from typing import TypeVar
 
+from ...worker.messages import Payload
 from .link import UpstreamResponse
 from .replica import UpstreamServer
 
@@ -90,15 +91,34 @@ class Refusals:
         self.status = 503
         self.until: dict[UpstreamServer, float] = {}
         self._pause = FIRST_PAUSE
+        # The requests that were in every refused call, and so may be the cause. None before the first.
+        self._suspects: list[Payload] | None = None
 
-    def add(self, now: float, replica: UpstreamServer, response: UpstreamResponse) -> None:
+    def add(
+        self, now: float, replica: UpstreamServer, response: UpstreamResponse, group: list[Payload]
+    ) -> None:
         asked = response.header("retry-after") or ""
         seconds = float(asked) if re.fullmatch(r"\d{1,6}(\.\d{1,6})?", asked) else 0.0
+        before = group if self._suspects is None else self._suspects
+        # An upstream that names a quota or a time is taken at its word.
+        self._suspects = _among(before, group) if response.status == 503 and not seconds else []
+        if 0 < len(self._suspects) < len(before):
+            self._pause = FIRST_PAUSE  # The search is closing in.
         self.status, self.until[replica] = response.status, now + max(seconds, self._pause)
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
+
+    def spares(self, group: list[Payload]) -> bool:
+        """Whether requests outside the group could explain all the refusals, so that it need not wait."""
+        return bool(self._suspects and not _among(self._suspects, group))
 
     def resting(self, now: float) -> list[UpstreamServer]:
         return [replica for replica, until in self.until.items() if until > now]
 
     def is_stale(self, now: float) -> bool:
         return now > max(self.until.values()) + 2 * LONGEST_PAUSE
+
+
+def _among(payloads: list[Payload], group: list[Payload]) -> list[Payload]:
+    """By identity: equal requests from several callers are several witnesses."""
+    present = set(map(id, group))
+    return [payload for payload in payloads if id(payload) in present]
