@@ -57,12 +57,15 @@ class Invocations(Protocol):
             given = request.pop(PARAMETERS_KEY, None)
             keys = request.keys()
             is_wrapped = keys.isdisjoint(UNWRAPPED_KEYS) or not keys.isdisjoint(INPUT_KEYS)
+            if not is_wrapped:
+                query |= _take_parameters(model, request)
             decoded = _decode(model, request) if is_wrapped else _decode_whole(model, request)
         if not isinstance(given, dict | None):
             raise BadInput(f'"params" is {show(given)}; expected an object')
         if is_wrapped and decoded.single and not self._wants_file:
             decoded = structs.replace(decoded, single=False)
-        parameters = model.parameters.encode(query | (given or {}))
+        known = {name: value for name, value in (given or {}).items() if model.parameters.takes(name)}
+        parameters = model.parameters.encode(query | known)
         return Inference(model, decoded, self._form, options, parameters, state=is_wrapped)
 
     def render(self, inference: Inference, result: Any) -> Reply:
@@ -96,9 +99,10 @@ def _no_format(found: str) -> BadInput:
 
 
 def _decode(model: ModelDescription, request: dict[str, Any]) -> Decoded:
-    if len(request) != 1 or request.keys().isdisjoint(INPUT_KEYS):
+    given = [name for name in request if name in INPUT_KEYS]  # MLflow ignores any other key.
+    if len(given) != 1:
         raise _no_format(f"it has {', '.join(map(show, list(request)[:5])) or 'none'}")
-    ((name, value),) = request.items()
+    name, value = given[0], request[given[0]]
     if name == "dataframe_split":
         return _decode_split(model, value)
     if name == "dataframe_records":
@@ -110,6 +114,11 @@ def _decode(model: ModelDescription, request: dict[str, Any]) -> Decoded:
     if isinstance(value, list) and len(model.signature.inputs) > 1:
         return model.decoder.from_rows(value)
     return model.decoder.from_columns(value)
+
+
+def _take_parameters(model: ModelDescription, request: dict[str, Any]) -> dict[str, Any]:
+    """As in MLflow, a field that names one of the model's parameters is that, and no part of the input."""
+    return {name: request.pop(name) for name in model.parameters.specs if name in request}
 
 
 def _decode_whole(model: ModelDescription, request: dict[str, Any]) -> Decoded:

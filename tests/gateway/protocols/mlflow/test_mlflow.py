@@ -62,6 +62,24 @@ def test_a_prompt_is_unwrapped_both_ways(invoke):
     assert invoke("echo", {"prompt": "hi", "n": 1}).json() == {"prompt": "hi", "n": 1}
 
 
+def test_a_field_beside_messages_that_names_a_parameter_is_applied(tmp_path):
+    source = """
+        import carpool
+
+        @carpool.model
+        def chat(requests: list[dict], *, temperature: float = 1.0):
+            return [{"fields": list(request), "temperature": temperature} for request in requests]
+    """
+    with serving(tmp_path, source=source) as server:
+        reply = server.post("/invocations", json={"messages": [], "temperature": 0.1, "user": "a"})
+    assert reply.json() == {"fields": ["messages", "user"], "temperature": 0.1}
+
+
+def test_unknown_keys_and_params_are_ignored(invoke):
+    body = {"inputs": [[1, 2]], "client_request_id": "a", "params": {"times": 2, "other": 1}}
+    assert invoke(SUMMER, body).json() == {"predictions": [6]}
+
+
 def test_files(invoke):
     def send(name, content, content_type, **headers):
         return invoke(name, content=content, headers={"content-type": content_type, **headers})
