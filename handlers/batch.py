@@ -13,6 +13,7 @@ from .contract import InputSpec
 from .errors import BadInput, BadResult, MissingExtra
 from .forms import ReplyForm
 from .inputs import joiner_for
+from .kept import WithKept, attach
 from .outputs import OutputSpec, describe_outputs
 from .pieces import ResultPiece, make_piece, merge
 from .replies import ANY_FORMAT, render, reply_format
@@ -51,6 +52,8 @@ class BatchHandler:
     def join(self, requests: RequestColumns) -> Joined:
         """The requests must have equal keys."""
         datas = requests.data
+        if type(datas[0]) is WithKept:
+            datas = [one.data for one in datas]
         kept: Sequence[int] = range(len(datas))
         rejected: dict[int, Exception] = {}
         if self._prepares:
@@ -109,6 +112,8 @@ class BatchHandler:
         requests = zip(columns.data, columns.rows, columns.single, columns.forms, strict=True)
         if joined.rejected:
             requests = (one for position, one in enumerate(requests) if position not in joined.rejected)
+        if type(columns.data[0]) is WithKept:
+            return self._answers_with_kept(results, requests)
         for data, rows, single, form in requests:
             if form is not last_form and form != last_form:
                 last_form, keeps_single = form, form.layout == "native"
@@ -127,6 +132,22 @@ class BatchHandler:
                 body = self._answer(results, slice(start, stop), data, single, form)
             answers.append(body)
             start = stop
+        return answers
+
+    def _answers_with_kept(
+        self, results: Results, requests: Iterator[tuple[Any, int, bool, ReplyForm]]
+    ) -> list[Any]:
+        answers, start = [], 0
+        for data, rows, single, form in requests:
+            own, start = slice(start, start + rows), start + rows
+            try:
+                if failed := [row for row in results.failures if own.start <= row < own.stop]:
+                    answers.append(results.failures[min(failed)])
+                else:
+                    beside = attach(data.columns, results, own, form)
+                    answers.append(self._answer(beside, slice(0, rows), data.data, single, form))
+            except Exception as error:
+                answers.append(_encoding_failure(error))
         return answers
 
     def _answer(self, results: Results, rows: slice, data: Any, single: bool, form: ReplyForm) -> Any:

@@ -47,6 +47,7 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     isolate: Annotated[bool, says("Re-run parts of a failed batch; off for models with side effects.")] = True
     orient: Annotated[Orient | None, says("Layout of DataFrame JSON in. Default: detected.")] = None
     output_orient: Annotated[Orient, says("Layout of DataFrame JSON out.")] = "records"
+    keep_columns: Annotated[tuple[str, ...], says("Columns, such as ids, sent back beside each result.")] = ()
     batch_input: Annotated[bool, says("A list model's body is many items.")] = False
     headers: Annotated[tuple[str, ...], says("Request headers that the model's Context shows.")] = ()
     version: Annotated[int | str, says("The model's version.")] = "1"

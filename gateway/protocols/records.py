@@ -20,6 +20,8 @@ def from_table(model: ModelDescription, names: list[Any] | None, rows: list[list
         if len(row) != width:
             raise BadInput(f"row {number} has {len(row)} values, but the table has {width} columns")
     first, *others = model.signature.inputs
+    if model.options.keep_columns:  # Its decoder finds them by name, whatever the model takes.
+        return _from_records(model, names, rows)
     if others:
         names = names or [spec.name for spec in model.signature.inputs]
         if len(names) != width:
@@ -36,6 +38,10 @@ def from_table(model: ModelDescription, names: list[Any] | None, rows: list[list
         if width != 1:
             raise BadInput(f"the table has {width} columns, but the model takes one value for each row")
         return model.decoder.from_rows([row[0] for row in rows])
+    return _from_records(model, names, rows)
+
+
+def _from_records(model: ModelDescription, names: list[Any] | None, rows: list[list[Any]]) -> Decoded:
     if names is None:
         return model.decoder.from_rows(rows)
     keys = list(map(str, names))

@@ -5,9 +5,13 @@ from __future__ import annotations
 from msgspec import Struct
 
 from carpool.handlers.contract import BodyHints, Decoder, InputLimits
+from carpool.handlers.errors import BadInput
 from carpool.handlers.inputs import decoder_for
+from carpool.handlers.kept import check_no_clash
+from carpool.handlers.tables.keeping import KeepingDecoder
 
 from ..config.options import ModelOptions, ServerOptions
+from ..errors import StartupError
 from ..model.signature import Signature
 from .parameters import Parameters
 
@@ -27,6 +31,7 @@ class ModelDescription(Struct, frozen=True, eq=False):
     limits: InputLimits
     decoder: Decoder
     parameters: Parameters
+    plain_decoder: Decoder  # Asks for no kept columns: for a reply that has no place for them.
     hints: BodyHints  # How the options say that a native body is laid out.
 
     __hash__ = object.__hash__
@@ -39,16 +44,28 @@ def describe_model(
     limits: InputLimits,
     decoder: Decoder | None = None,
 ) -> ModelDescription:
+    plain = decoder or decoder_for(signature.inputs, limits)
+    if options.keep_columns and (decoder is not None or signature.streams):
+        raise StartupError(f"{name!r} streams or is another server's, so it cannot have keep_columns")
     return ModelDescription(
         name,
         str(options.version),
         options,
         signature,
         limits,
-        decoder or decoder_for(signature.inputs, limits),
+        _keeping(plain, options, signature, limits) if options.keep_columns else plain,
         Parameters(signature.parameters, signature.any_parameter),
+        plain,
         BodyHints(many=options.batch_input, orient=options.orient),
     )
+
+
+def _keeping(plain: Decoder, options: ModelOptions, signature: Signature, limits: InputLimits) -> Decoder:
+    try:
+        check_no_clash(options.keep_columns, [output.name for output in signature.outputs])
+    except BadInput as error:
+        raise StartupError(str(error)) from None
+    return KeepingDecoder(plain, signature.inputs, list(dict.fromkeys(options.keep_columns)), limits)
 
 
 def input_limits(options: ServerOptions) -> InputLimits:

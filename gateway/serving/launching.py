@@ -168,8 +168,8 @@ async def warm_up(models: Models, served: ServedModel) -> None:
 def decode_example(model: ModelDescription) -> Decoded:
     example = model.options.example
     if isinstance(example, bytes):
-        return model.decoder.reader(BodyHints("application/octet-stream"))(example)
-    return model.decoder.from_value(example, model.hints)
+        return model.plain_decoder.reader(BodyHints("application/octet-stream"))(example)
+    return model.plain_decoder.from_value(example, model.hints)
 
 
 async def all_or_none(steps: Iterable[Awaitable[Result]]) -> list[Result]:

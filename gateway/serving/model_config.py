@@ -60,7 +60,9 @@ def model_config(model: ModelDescription) -> dict[str, Any]:
 
 def input_tensors(model: ModelDescription) -> list[TensorSpec]:
     specs = model.signature.inputs
-    return [tensor for spec in specs for tensor in _input(spec, is_sole=len(specs) == 1)]
+    own = [tensor for spec in specs for tensor in _input(spec, is_sole=len(specs) == 1)]
+    names = {tensor.name for tensor in own}
+    return own + [TensorSpec(name, "BYTES", ()) for name in model.options.keep_columns if name not in names]
 
 
 def _input(spec: InputSpec, is_sole: bool) -> list[TensorSpec]:
@@ -93,7 +95,9 @@ def _item(name: str, item: ItemType) -> TensorSpec:
 
 
 def output_tensors(model: ModelDescription) -> list[TensorSpec]:
-    return [_declared(spec.name, spec.dtype, spec.shape) for spec in model.signature.outputs]
+    own = [_declared(spec.name, spec.dtype, spec.shape) for spec in model.signature.outputs]
+    kept = [tensor for tensor in input_tensors(model) if tensor.name in model.options.keep_columns]
+    return kept + own if own else []
 
 
 def _declared(name: str, dtype: str | None, shape: tuple[int, ...] | None) -> TensorSpec:

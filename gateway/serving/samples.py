@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from carpool.handlers import jsonio
 from carpool.handlers.item_types import ItemType
+from carpool.handlers.tables.keeping import KeepingDecoder
 
 from .description import ModelDescription
 
@@ -29,7 +30,10 @@ def sample_query(model: ModelDescription) -> str:
 def sample_request(model: ModelDescription) -> Sample | None:
     query = sample_query(model)
     if model.options.example is not None:
-        return Sample(*_encode(model.options.example), query)
+        content_type, body = _encode(model.options.example)
+        if isinstance(model.decoder, KeepingDecoder) and content_type == "application/json":
+            body = jsonio.dumps(model.decoder.completed(jsonio.loads(body, model.limits)))
+        return Sample(content_type, body, query)
     made_up = model.decoder.sample()
     if made_up is None:
         return None

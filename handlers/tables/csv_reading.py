@@ -17,7 +17,7 @@ from .csv_bulk import read_bulk
 from .csv_header import Header, find_header
 from .csv_text import records, refuse_binary
 from .layout import BadCell, Declared, check_growth, check_size, shown
-from .names import places
+from .names import loose, places
 from .numbers import NumberStyle, read_numbers
 from .orients import Table
 from .values import Text
@@ -37,6 +37,7 @@ def read_csv(
     limits: InputLimits,
     finish: Callable[[Table], T],
     matrix: bool = False,
+    as_text: Sequence[str] = (),
 ) -> T:
     refuse_binary(body)
     body = as_utf8(body, parameters.get("charset"))
@@ -53,6 +54,8 @@ def read_csv(
         if header.names is not None:
             kept = places([name for name, _ in declared], header.names)
         types = [name for _, name in declared] if len(kept) == len(declared) else types
+    if as_text and declared is None and header.names is not None:
+        types = ["str" if loose(name) in map(loose, as_text) else None for name in header.names]
     start = len(head[: header.position].encode())
     if matrix:
         _refuse_empty_rows(body, start, header, width)

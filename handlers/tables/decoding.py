@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ _SAMPLES = {"str": "text", "bytes": "text", "date": "2024-01-31", "decimal": "1.
 
 class FrameDecoder(Decoder):
     inline_bytes = 16 << 10
+    _as_text: Sequence[str] = ()  # CSV columns whose cells are wanted as they were written.
 
     def __init__(self, spec: InputSpec, limits: InputLimits) -> None:
         self._limits = limits
@@ -138,7 +139,7 @@ class FrameDecoder(Decoder):
         return read_keeping_digits
 
     def _read_csv(self, body: bytes, parameters: Mapping[str, str]) -> Decoded:
-        return read_csv(body, parameters, self._declared, self._limits, self._finish)
+        return read_csv(body, parameters, self._declared, self._limits, self._finish, as_text=self._as_text)
 
     def _read_arrow(self, body: bytes) -> Decoded:
         return self._finish(arrow.read_table(body, self._names, self._limits))

@@ -85,7 +85,8 @@ def decode_table(model: ModelDescription, table: dict[str, list[Any]]) -> Decode
         return model.decoder.from_columns(table)
     columns = list(table.values())
     if first.kind == "array" and not others and first.dtype not in ("str", "bytes"):
-        columns = [list(map(_number, column)) for column in columns]
+        kept = model.options.keep_columns
+        columns = [cells if name in kept else list(map(_number, cells)) for name, cells in table.items()]
     return from_table(model, list(table), [list(row) for row in zip(*columns, strict=True)])
 
 

@@ -113,7 +113,9 @@ class Embeddings(Protocol):
         token_ids = sum(map(len, rows)) if has_ids else 0
         asked = _Asked(encoding == "base64", dimensions, token_ids, request.get("normalize") is not False)
         parameters = model.parameters.encode(request)
-        return Inference(model, model.decoder.from_rows(rows), _TENSORS, options, parameters, state=asked)
+        return Inference(
+            model, model.plain_decoder.from_rows(rows), _TENSORS, options, parameters, state=asked
+        )
 
     def render(self, inference: Inference, result: Any) -> Reply:
         return _reply(inference, result, None)

@@ -88,7 +88,7 @@ class _OnExamples(_Verb):
     def parse(self, body: bytes, options: RequestOptions) -> Inference:
         model = self.model
         request = jsonio.loads(body, model.limits)
-        decoded = model.decoder.from_rows(rows_of_examples(request, model))
+        decoded = model.plain_decoder.from_rows(rows_of_examples(request, model))
         return Inference(model, decoded, _VALUES, options, self._parameters(request, options.query))
 
 

@@ -34,7 +34,7 @@ class Generate(Infer):
         fields = {name: item for name, item in (nested | value).items() if name != "id"}
         if not model.parameters.takes("stream"):
             fields.pop("stream", None)  # Callers of Triton's LLM backends send it; here the route decides.
-        decoded = model.decoder.from_value(self._take_input(fields), BodyHints())
+        decoded = model.plain_decoder.from_value(self._take_input(fields), BodyHints())
         options = request_options(options, request_id, fields)
         return Inference(model, decoded, _VALUES, options, model_parameters(model, fields), self.streams)
 

@@ -43,6 +43,7 @@ def read_inputs(
     specs = model.signature.inputs
     are_samples = bool(sample_names(model, request))
     are_fields = len(request.inputs) > len(specs) == 1 and specs[0].kind == "json" and not are_samples
+    kept = model.options.keep_columns
     tensors: dict[str, Array] = {}
     for tensor in request.inputs:
         name = tensor.name
@@ -50,7 +51,7 @@ def read_inputs(
             raise BadInput(f"input {show(name)} is given twice")
         spec = next((spec for spec in specs if spec.name == name), specs[0])
         is_text = tensor.datatype in TEXT_TYPES
-        if is_text and _takes_only_numbers(model):
+        if is_text and _takes_only_numbers(model) and name not in kept:
             raise BadInput(f"input {show(name)} is {tensor.datatype}, but this model takes numbers")
         array = read_tensor(tensor, model.limits)
         own_type = content_types.content_type_in(tensor.parameters or {}, content_types.TENSOR_TYPES)
@@ -65,7 +66,7 @@ def read_inputs(
         tensors[name] = array[:, 0] if content_type == "pd" and array.shape[1:] == (1,) else array
     if are_samples:
         tensors = {specs[0].name: _stack_samples(specs[0], tensors)} if _is_stacked(specs[0]) else tensors
-    elif content_type == "pd" and len(specs) == 1 and specs[0].kind == "array":
+    elif content_type == "pd" and len(specs) == 1 and specs[0].kind == "array" and not kept:
         tensors = {specs[0].name: _stack_columns(specs[0], tensors)}
     return model.decoder.from_tensors(tensors)
 
