@@ -82,5 +82,9 @@ class RunningCall:
             timing = Timing(self.size[0], self.started, self._scheduler.clock())
             self._scheduler.ledger.answer([self.tickets[index]], [result], timing)
 
+    def set_elapsed(self, seconds: float) -> None:
+        self.heard_at = self._scheduler.clock()
+        self.started = self.heard_at - seconds
+
     def wanted(self) -> bool:
         return not self.over and not all(map(has_ended, self.tickets))

@@ -49,6 +49,9 @@ class Call(Protocol):
     def settle(self, index: int, result: Any) -> None:
         """End one payload's request before the rest. `finish` then ignores its entry."""
 
+    def set_elapsed(self, seconds: float) -> None:
+        """The call has taken only this long: the rest of the time went on the runner's own checks."""
+
     def wanted(self) -> bool:
         """Whether any caller still waits for this call."""
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import logging
 import re
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
+
+from . import output
 
 log = logging.getLogger("carpool")
 
@@ -85,10 +85,12 @@ def _outline(trace: str) -> Iterator[str]:
             yield found[1]
 
 
-class _ToStandardError(logging.StreamHandler):  # type: ignore[type-arg]
+class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        self.stream = sys.stderr  # The program may have replaced it since.
-        super().emit(record)
+        try:
+            output.write(2, self.format(record) + "\n")
+        except Exception:
+            self.handleError(record)
 
 
 _handler = _ToStandardError()
@@ -115,13 +117,6 @@ def own_formatter(logger: logging.Logger) -> logging.Formatter | None:
     """Our formatter, if this child logger's entries go to standard error and nowhere else."""
     is_untouched = logger.propagate and not (logger.handlers or logger.filters or logger.disabled)
     return _handler.formatter if is_untouched and log.handlers == [_handler] and not log.propagate else None
-
-
-def write_lines(text: str) -> None:
-    """Entries that are formatted already. As with any entry, an output that fails stops nothing."""
-    with suppress(OSError, ValueError):
-        sys.stderr.write(text)
-        sys.stderr.flush()
 
 
 def json_entry(message: str, **fields: Any) -> str:

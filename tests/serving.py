@@ -27,9 +27,12 @@ _NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the usual authori
 
 # Saved beside a test's models as holding.py. A model calls hold() to wait for Gate.release().
 HOLDING = """
-import os, socket
+import os, socket, sys, traceback
 
 def hold():
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if getattr(frame.f_locals.get("batch"), "call_id", 0) < 0:
+            return  # An earlier request, sent again to check the worker's health.
     with socket.socket(socket.AF_UNIX) as gate:
         gate.connect(os.environ["TEST_GATE"])
         gate.recv(1)

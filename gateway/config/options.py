@@ -37,6 +37,7 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     call_timeout_ms: Annotated[
         Duration | None, says("A call this long is stuck, and its worker is replaced. Default: timeout_ms.")
     ] = None
+    load_timeout_ms: Annotated[Duration, says("A worker that takes longer to load is replaced.")] = 1_800_000
     max_queue: Annotated[Count, says("Most waiting requests.")] = 10_000
     max_queue_bytes: Annotated[Count, says("Most bytes held for waiting requests.")] = 512 << 20
     workers: Annotated[Count, says("Replicas that pull from the model's queue.")] = 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Protocol
 
 from msgspec import structs
@@ -9,6 +10,7 @@ from msgspec import structs
 from ..config.options import ModelOptions, ServerOptions
 from ..config.targets import Target
 from ..errors import StartupError
+from ..logs import log
 from .process import ProcessReplica
 from .replica import Replica
 from .resources import Resources, usable_cpus, worker_environment
@@ -55,6 +57,20 @@ def placement_for(target: Target, server: ServerOptions, in_process: bool) -> Pl
     from .ray.cluster import RayCluster
 
     return RayCluster(server.ray, target, server)
+
+
+def log_gpus(name: str, options: ModelOptions, slot: int, replica: Replica, gpus: list[str]) -> None:
+    """Say what a worker got, of what the options ask for."""
+    asked = f"device {options.devices[slot % len(options.devices)]}" if options.devices else "a GPU"
+    if isinstance(replica, ThreadReplica):
+        message = "%s: devices has no effect on a model on a thread, which has the server's own GPUs: %s"
+        log.warning(message, name, ", ".join(gpus) or "none")
+    elif gpus:
+        log.info("%s: worker %d asked for %s, and has %s", name, slot, asked, ", ".join(gpus))
+    else:
+        given = os.environ.get("CUDA_VISIBLE_DEVICES") if options.devices else None
+        among = "" if given is None else f" (devices count from 0 within CUDA_VISIBLE_DEVICES={given})"
+        log.warning("%s: worker %d asked for %s, but CUDA shows it no GPU%s", name, slot, asked, among)
 
 
 def check_placement(name: str, options: ModelOptions, server: ServerOptions) -> None:

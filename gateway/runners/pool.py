@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from itertools import count
+from math import inf
 from typing import Any, Protocol
 
 from carpool.batching.batcher import Batcher
@@ -14,6 +15,8 @@ from carpool.batching.ticket import Cause, Failure
 from ..config.options import ModelOptions
 from ..errors import StartupError
 from ..logs import log
+from .health import PROBES, Health
+from .probe import cause_of
 from .replica import Replica
 from .scaling import LoadReading, Scaler
 
@@ -21,6 +24,8 @@ _READING_SECONDS = 0.1
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
 _SETTLED_SECONDS = 10.0
+_OUTAGE_PROBE_SECONDS = 1.0
+_USUAL_LOADS = 3  # A replacement that takes as long as this many is overdue.
 # Finding the request that kills a worker takes several deaths in a row, and others wait meanwhile.
 _FREE_DEATHS_IN_CALLS = 8
 
@@ -52,10 +57,15 @@ class WorkerPool:
         self._latest: dict[int, Replica] = {}
         self._leaving: set[Replica] = set()
         self.live: set[Replica] = set()
+        self.health = Health(may_rerun=options.isolate)
+        self._load_seconds = 0.0
+        self._ready_until = -inf  # With no worker up.
 
     @property
     def ready(self) -> bool:
-        return bool(self.live)
+        """It stays so while a worker is merely being replaced, since requests wait for the new one."""
+        now = time.monotonic()
+        return (bool(self.live) or now < self._ready_until) and not self.health.is_useless(now)
 
     def keep(self, slot: int, replica: Replica, load_seconds: float) -> None:
         self._enlist(slot, replica, load_seconds)
@@ -73,6 +83,7 @@ class WorkerPool:
                 task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(replica.stop() for replica in self.live | self._leaving))
+        self._ready_until = -inf
         await self._on_stopped(self)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -129,12 +140,16 @@ class WorkerPool:
         self._latest[slot] = replica
         replica.label = self._label
         replica.on_lost = self._discharge
+        replica.health = self.health
+        self._load_seconds = load_seconds
         self.live.add(replica)
         self._batcher.set_outage(None)
         self._batcher.add_worker(replica, restart_seconds=load_seconds)
 
     def _discharge(self, replica: Replica) -> None:
         self.live.discard(replica)
+        patience = max(self._options.timeout_ms / 1000, _USUAL_LOADS * self._load_seconds)
+        self._ready_until = time.monotonic() + patience
         self._batcher.remove_worker(replica)
 
     async def _keep(self, slot: int, replica: Replica | None) -> None:
@@ -142,15 +157,63 @@ class WorkerPool:
         setbacks = 0
         while True:
             born = time.monotonic()
+            await self._sit_out_outage(replica)
             how = await asyncio.shield(replica.ended)
             settled = time.monotonic() - born > _SETTLED_SECONDS
             setbacks = 0 if replica.answered or settled else setbacks + 1
             log.warning("%s: worker %d %s; starting another", self._label, slot, how)
             self._meter.restarts += 1
             await asyncio.sleep(_pause(setbacks - _FREE_DEATHS_IN_CALLS * replica.died_in_call))
-            replica = await self._replace(slot)
+            replica = await self._replace(slot, in_doubt=replica.is_spoiled or self.health.in_outage)
 
-    async def _replace(self, slot: int) -> Replica:
+    async def _sit_out_outage(self, replica: Replica) -> None:
+        """A model that is not ready gets no requests, so only probes can show that it works again."""
+        if not self.health.in_outage:
+            return
+        while self.health.in_outage and not replica.ended.done():
+            await asyncio.wait([replica.ended], timeout=_OUTAGE_PROBE_SECONDS)
+            if self._batcher.is_busy(replica) or replica.ended.done():
+                continue
+            self._batcher.remove_worker(replica)
+            failure = await self._probe(replica)
+            if failure is not None and not self.health.learns and self.health.may_restart(time.monotonic()):
+                replica.abort("still fails its example")
+            if not replica.ended.done():
+                self._batcher.add_worker(replica, restart_seconds=self._load_seconds)
+        if not self.health.in_outage:
+            log.info("%s: it answers again", self._label)
+
+    async def _probe(self, replica: Replica) -> Failure | None:
+        """For a worker that the batcher does not have, and so does not time."""
+        try:
+            async with asyncio.timeout(PROBES * self._batcher.limits.call_timeout):
+                return await replica.probe()
+        except TimeoutError:
+            replica.abort()
+            return Failure(Cause.MODEL, "the model did not answer")
+
+    async def _try_out(self, replica: Replica) -> None:
+        """Before any caller's rows can spoil a new worker, see whether starting it has helped."""
+        replica.health = self.health
+        try:
+            failure = await self._probe(replica)
+            # A GPU may report a fault only at the next call, so an answered request can be the culprit.
+            if failure is None and self.health.learns and await self._probe(replica) is not None:
+                self.health.forget_probe()
+                replica.abort("was spoiled by a request that it answered")
+                return
+        except asyncio.CancelledError:
+            await replica.stop()
+            raise
+        if failure is not None or self.health.probe is None:
+            self.health.restart_was_futile(time.monotonic())
+        if failure is not None:
+            message = "%s: a new worker fails too, so the cause is outside it, and restarts are put off: %s"
+            log.error(message, self._label, cause_of(failure), extra={"ends_in_cause": True})
+        if replica.ended.done() and self.health.learns:
+            self.health.forget_probe()  # A caller's request must not cost one worker after another.
+
+    async def _replace(self, slot: int, in_doubt: bool = False) -> Replica:
         failures = 0
         while True:
             began = time.monotonic()
@@ -158,6 +221,7 @@ class WorkerPool:
                 replica = await self._launch(slot)
             except (StartupError, OSError) as error:
                 failures += 1
+                self._ready_until = -inf
                 pause = _pause(failures)
                 log.error(
                     "%s: worker %d did not start; next try in %g s: %s", self._label, slot, pause, error
@@ -167,7 +231,10 @@ class WorkerPool:
                     self._batcher.set_outage(Failure(Cause.REFUSED, message, retry_after=pause))
                 await asyncio.sleep(pause)
             else:
-                self._enlist(slot, replica, time.monotonic() - began)
+                load_seconds = time.monotonic() - began
+                if in_doubt:
+                    await self._try_out(replica)
+                self._enlist(slot, replica, load_seconds)
                 return replica
 
 

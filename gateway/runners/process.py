@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
 
+from .. import output
 from .socket_replica import SocketReplica
 
 _COMMAND = ["-P", "-u", "-c", "from carpool.worker.main import main; main()"]
@@ -44,6 +45,8 @@ class ProcessReplica(SocketReplica):
             self._process = subprocess.Popen(
                 [sys.executable, *_COMMAND, str(channel), str(watched)],
                 stdin=subprocess.DEVNULL,
+                stdout=output.inlet(1),
+                stderr=output.inlet(2),
                 env={**os.environ, **environment},
                 cwd=workdir,
                 pass_fds=(channel, watched),

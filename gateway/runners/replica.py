@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
 from carpool.batching.ticket import Cause, Failure
 from carpool.batching.worker import Call, Fault, Trouble
 
+from ..background import Background
 from ..errors import StartupError
 from ..logs import Throttle
-from ..worker.messages import Abandon, Answers, Batch, Broken, Chunk, StreamUpdate, ToFront, ToWorker
+from ..worker.messages import Abandon, Answers, Batch, Broken, Chunk, Payload, StreamUpdate, ToFront, ToWorker
+from .health import BLIND_FAILURES, PROBES, RECENT_SECONDS, Health
+from .probe import Probe, cause_of
 
 _throttle = Throttle(10)
 
@@ -28,9 +33,16 @@ class Replica(ABC):
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.answered = False
         self.died_in_call = False
+        self.is_spoiled = False
+        self.load_seconds = 0.0  # So far: importing, and then making the model.
+        self.health = Health(may_rerun=False)  # A pool gives all its workers the same one.
         self.last_call_times: tuple[float, float] | None = None  # Its start and end, by the worker's clock.
         self._calls: dict[int, Call] = {}  # Those in flight, by id.
         self._call_ids = count(1)
+        self._probes: dict[int, Probe] = {}  # Their ids are negative.
+        self._probing = Background()
+        self._final_failures = 0  # In a row.
+        self._failing_since = 0.0
         self._question: asyncio.Future[Any] | None = None
 
     @abstractmethod
@@ -61,14 +73,31 @@ class Replica(ABC):
         self._calls[call_id] = call
         self.send(Batch.of(call.payloads, call_id))
 
-    def abort(self) -> None:
+    async def probe(self, on_try: Callable[[], None] = lambda: None) -> Failure | None:
+        """Send what the model is known to have answered. Returns the failure, if every try ends in one."""
+        failure, payload = None, self.health.probe
+        for _ in range(PROBES):
+            if payload is None or self.ended.done():
+                break
+            on_try()
+            call_id = -next(self._call_ids)
+            probe = self._probes[call_id] = Probe()
+            self.send(Batch.of([payload], call_id))
+            if (failure := await probe.outcome) is None:
+                self._worked()
+                break
+        return failure
+
+    def abort(self, how: str = "was stuck in a call") -> None:
         self._calls.clear()
         self.died_in_call = True
         self.kill()
-        self.lost("was stuck in a call")
+        self.lost(how)
 
     def received(self, message: ToFront) -> None:
-        if type(message) is Answers:
+        if self._probes and isinstance(message, Answers | StreamUpdate) and message.call_id < 0:
+            self._hear_probe(message)
+        elif type(message) is Answers:
             self._finish(message)
         elif type(message) is StreamUpdate:
             self._pass_on(message)
@@ -84,27 +113,100 @@ class Replica(ABC):
             self.on_lost(self)
         self.received(Broken(f"its worker {how}"))
         failure = Failure(Cause.MODEL, "the model's worker died", f"the worker {how}")
+        while self._probes:
+            self._probes.popitem()[1].end(failure)
         while self._calls:
             self.died_in_call = True
             self._calls.popitem()[1].fail(Fault(Trouble.DIED, failure))
 
     def _finish(self, answers: Answers) -> None:
-        if (call := self._calls.pop(answers.call_id, None)) is None:
+        if (call := self._calls.get(answers.call_id)) is None:
             return
         self.last_call_times = answers.started, answers.ended
+        results = answers.results
+        if isinstance(results, Fault):
+            self._log_fault(results, len(call.payloads))
+            return self._failed(call, answers, results)
+        for payload, result in zip(call.payloads, results, strict=False):
+            if result is not None and type(result) is not Failure:  # With None, it has ended earlier.
+                self._worked(payload)
+                return self._report(answers)
+        for result in results:  # A model may catch its exceptions, and return them row by row.
+            if result is not None and result.cause is Cause.MODEL:
+                return self._failed(call, answers, Fault(Trouble.ERROR, result))
+        return self._report(answers)
+
+    def _report(self, answers: Answers) -> None:
+        if (call := self._calls.pop(answers.call_id, None)) is None:
+            return
         if isinstance(answers.results, Fault):
-            self._log_fault(answers.results, len(call.payloads))
             call.fail(answers.results)
         else:
             self.answered = True
             call.finish(answers.results, answers.rows)
+
+    def _worked(self, payload: Payload | None = None) -> None:
+        self._final_failures = 0
+        self.health.worked()
+        if payload is not None and self.health.learns:
+            self.health.learn(time.monotonic(), payload)
+
+    def _failed(self, call: Call, answers: Answers, fault: Fault) -> None:
+        """Nobody is told of a failure while the worker itself is in doubt."""
+        health, now, requests = self.health, time.monotonic(), len(call.payloads)
+        if not self._final_failures:
+            self._failing_since = now
+        if health.probe is not None or fault.failure.cause is Cause.MODEL:
+            self._final_failures += health.is_final(requests)
+        if not health.doubts(now, fault, requests, self._final_failures):
+            self._report(answers)
+        elif health.probe is not None:
+            self._probing.spawn(self._examine(call, answers, fault))
+        elif self._final_failures >= BLIND_FAILURES and now - self._failing_since >= RECENT_SECONDS:
+            self._give_up(answers.call_id, fault, f"failed {self._final_failures} calls in a row")
+        else:
+            self._report(answers)
+
+    async def _examine(self, call: Call, answers: Answers, fault: Fault) -> None:
+        discount_probes = partial(call.set_elapsed, answers.ended - answers.started)
+        began = time.monotonic()
+        failure = await self.probe(discount_probes)
+        if self.ended.done():
+            return
+        discount_probes()
+        now = time.monotonic()
+        if failure is None:
+            self.health.cleared(now, fault, now - began)
+            self._report(answers)
+        else:
+            message = "%s: a worker now fails a request that was answered before: %s"
+            _throttle.log(logging.WARNING, message, self.label, cause_of(failure))
+            self._give_up(answers.call_id, fault, "is spoiled")
+
+    def _give_up(self, call_id: int, fault: Fault, how: str) -> None:
+        """The call ends as if it had killed the worker, so its rows run again on another."""
+        call = self._calls.pop(call_id)
+        self.is_spoiled = self.died_in_call = True
+        self.health.spoiled(time.monotonic())
+        self.kill()
+        self.lost(how)
+        call.fail(Fault(Trouble.DIED, fault.failure))
+
+    def _hear_probe(self, message: Answers | StreamUpdate) -> None:
+        if isinstance(message, Answers):
+            self._probes.pop(message.call_id).finish(message)
+        elif self._probes[message.call_id].has_heard_enough(message):
+            self.send(Abandon(message.call_id))
 
     def _pass_on(self, update: StreamUpdate) -> None:
         if (call := self._calls.get(update.call_id)) is None:
             return
         for index, result in update.chunks:
             call.emit(index, Chunk(result, update.rows))
+            self._worked(call.payloads[index])
         for index, result in update.ended:
+            if type(result) is not Failure:
+                self._worked(call.payloads[index])
             call.settle(index, result)
         if not call.wanted():
             self.send(Abandon(update.call_id))

@@ -38,7 +38,9 @@ class SocketReplica(Replica, asyncio.Protocol):
     @property
     def _is_working(self) -> bool:
         """In a call, or loading for someone who has given up: it would not hear a request to stop."""
-        return bool(self._calls) or (self._question is not None and self._question.cancelled())
+        return bool(self._calls or self._probes) or (
+            self._question is not None and self._question.cancelled()
+        )
 
     def _hang_up(self) -> None:
         if self._transport is not None:

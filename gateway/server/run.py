@@ -9,11 +9,12 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import uvloop
 
+from .. import output
 from ..config.options import ServerOptions
 from ..config.settings import load_settings
 from ..errors import StartupError
@@ -49,7 +50,9 @@ def run(
 ) -> None:
     configure_logging(service.options.log_level, service.options.log_format)
     _raise_descriptor_limit()
-    with _listen(service.options) as listener:
+    output.start_buffering()
+    owns_process = threading.current_thread() is threading.main_thread()
+    with output.diverted() if owns_process else nullcontext(), _listen(service.options) as listener:
         host = listener.getsockname()[0]
         if service.access.is_open and not ipaddress.ip_address(host).is_loopback:
             log.warning("listening on %s with no API key: whoever can reach it can call every model", host)
@@ -102,7 +105,7 @@ def _greet(options: ServerOptions, text: str, url: str, grpc: str | None) -> Non
         text = json_entry(text.partition("\n")[0], url=url, **({"grpc": grpc} if grpc else {}))
     elif grpc is not None:
         text += f"\n  gRPC: {grpc}\n"
-    print(text, flush=True)
+    output.write(1, text + "\n")
 
 
 def _build_app(service: Service) -> ASGIApp:

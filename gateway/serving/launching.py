@@ -20,7 +20,7 @@ from ..config.options import ModelOptions
 from ..config.targets import Target, check_name
 from ..errors import StartupError
 from ..logs import log
-from ..runners.placement import check_placement, placement_for
+from ..runners.placement import check_placement, log_gpus, placement_for
 from ..runners.pool import WorkerPool
 from ..runners.replica import Replica
 from ..runners.resources import Resources
@@ -73,7 +73,7 @@ class Launch:
         self._opening = OpenTarget(target, code, self._early.init, search_path, self._settings.server.reload)
         self._began = time.monotonic()
         resources = self._placement.resources(self._early, 0)
-        first, declared = await self._open(resources)
+        first, declared = await self._open(resources, self._early)
         self._unassigned.add(first)
         if target.name is not None and len(declared) > 1:
             raise StartupError(f"it has several models ({', '.join(declared)}): pick one as {target}:NAME")
@@ -85,7 +85,8 @@ class Launch:
             check_placement(name, options, self._settings.server)
             # The worker that did the finding can serve, if the decorator asked for nothing else.
             fits = self._placement.resources(options, 0) == resources
-            starts.append((name, options, LoadModel(attribute, options.init), scout if fits else None))
+            load = LoadModel(attribute, options.init, wants_gpu=bool(options.devices or options.gpus))
+            starts.append((name, options, load, scout if fits else None))
             scout = None if fits else scout
         if scout is not None:
             await scout.stop()
@@ -95,12 +96,12 @@ class Launch:
         self, name: str, options: ModelOptions, load: LoadModel, scout: Replica | None
     ) -> None:
         async def first_in(slot: int) -> tuple[Replica, Loaded]:
-            replica, loaded = await self._load(options, slot, load, None if slot else scout)
+            replica, loaded = await self._load(name, options, slot, load, None if slot else scout)
             self._unassigned.add(replica)
             return replica, loaded
 
         async def replace(slot: int) -> Replica:
-            replica, loaded = await self._load(options, slot, load)
+            replica, loaded = await self._load(name, options, slot, load)
             if (loaded.signature.inputs, loaded.signature.context) != (signature.inputs, signature.context):
                 await replica.stop()
                 raise StartupError("its inputs have changed on disk; reload the server with SIGHUP")
@@ -108,7 +109,9 @@ class Launch:
 
         started = await all_or_none(first_in(slot) for slot in range(options.workers))
         signature = started[0][1].signature
-        model = self._models.new_model(describe_model(name, options, signature, self._models.limits))
+        description = describe_model(name, options, signature, self._models.limits)
+        gpu_workers = sum(bool(loaded.gpus) for _, loaded in started)
+        model = self._models.new_model(structs.replace(description, gpu_workers=gpu_workers))
         model.workers = pool = WorkerPool(
             name, options, model.batcher, model.meter, replace, self._model_stopped
         )
@@ -119,15 +122,18 @@ class Launch:
             self._launched.files.update(loaded.files)
             pool.keep(slot, replica, time.monotonic() - self._began)
         await warm_up(self._models, model)
+        pool.health.warmed_up()
         pool.start_scaling()
 
-    async def _open(self, resources: Resources) -> tuple[Replica, dict[str, dict[str, Any]]]:
+    async def _open(
+        self, resources: Resources, options: ModelOptions
+    ) -> tuple[Replica, dict[str, dict[str, Any]]]:
         server = self._settings.server
         logging = {"CARPOOL_LOG_FORMAT": server.log_format, "CARPOOL_LOG_LEVEL": server.log_level}
         replica = await self._placement.start(
             structs.replace(resources, environment={**resources.environment, **logging})
         )
-        return replica, (await _ask_or_stop(replica, self._opening)).declared
+        return replica, (await _ask_or_stop(replica, self._opening, options)).declared
 
     async def _model_stopped(self, pool: WorkerPool) -> None:
         self._running.discard(pool)
@@ -135,11 +141,14 @@ class Launch:
             await self._placement.close()
 
     async def _load(
-        self, options: ModelOptions, slot: int, load: LoadModel, replica: Replica | None = None
+        self, name: str, options: ModelOptions, slot: int, load: LoadModel, replica: Replica | None = None
     ) -> tuple[Replica, Loaded]:
         if replica is None:
-            replica, _ = await self._open(self._placement.resources(options, slot))
-        return replica, await _ask_or_stop(replica, load)
+            replica, _ = await self._open(self._placement.resources(options, slot), options)
+        loaded = await _ask_or_stop(replica, load, options)
+        if load.wants_gpu:
+            log_gpus(name, options, slot, replica, loaded.gpus)
+        return replica, loaded
 
 
 async def warm_up(models: Models, served: ServedModel) -> None:
@@ -185,9 +194,16 @@ async def all_or_none(steps: Iterable[Awaitable[Result]]) -> list[Result]:
         raise
 
 
-async def _ask_or_stop(replica: Replica, message: OpenTarget | LoadModel) -> Any:
+async def _ask_or_stop(replica: Replica, message: OpenTarget | LoadModel, options: ModelOptions) -> Any:
+    began = time.monotonic()
     try:
-        return await replica.ask(message)
-    except BaseException:
+        async with asyncio.timeout(options.load_timeout_ms / 1000 - replica.load_seconds):
+            return await replica.ask(message)
+    except BaseException as error:
         await replica.stop()
+        if isinstance(error, TimeoutError):
+            limit = f"load_timeout_ms ({options.load_timeout_ms:.0f})"
+            raise StartupError(f"its worker did not load within {limit}") from None
         raise
+    finally:
+        replica.load_seconds += time.monotonic() - began

@@ -35,7 +35,7 @@ def model_config(model: ModelDescription) -> dict[str, Any]:
         ]
 
     options = model.options
-    on_gpu = options.devices or options.gpus
+    counts = {"KIND_GPU": model.gpu_workers, "KIND_CPU": options.workers - model.gpu_workers}
     return {
         "name": model.name,
         "platform": PLATFORM,
@@ -52,7 +52,7 @@ def model_config(model: ModelDescription) -> dict[str, Any]:
             },
         },
         "instance_group": [
-            {"name": model.name, "kind": "KIND_GPU" if on_gpu else "KIND_CPU", "count": options.workers}
+            {"name": model.name, "kind": kind, "count": count} for kind, count in counts.items() if count
         ],
         "model_transaction_policy": {"decoupled": model.signature.streams},
     }

@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from .. import output
 from ..errors import StartupError
 from ..logs import log
 from ..runners.upstream.upstream import Upstream
@@ -37,7 +38,12 @@ class _Run:
         self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0)
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment, process_group=self._guard.pid
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output.inlet(1),
+                stderr=output.inlet(2),
+                env=environment,
+                process_group=self._guard.pid,
             )
         except OSError:
             self._guard.communicate()

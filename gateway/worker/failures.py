@@ -52,6 +52,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     ):
         return True
     text = _text(error).lower()
+    if text.startswith("resource_exhausted:") and isinstance(error, ValueError | RuntimeError):  # JAX's.
+        return True
     return not isinstance(error, (*_CALLERS_FAULT, LookupError)) and any(s in text for s in _OUT_OF_MEMORY)
 
 

@@ -17,6 +17,7 @@ from ..errors import StartupError
 from .channel import FrontChannel
 from .execution import Executor
 from .failures import format_error
+from .gpus import visible_gpus
 from .loading import find_models, options_of
 from .messages import Batch, Broken, Loaded, LoadModel, Opened, OpenTarget, ToFront
 
@@ -59,7 +60,9 @@ class Host:
     def _load(self, message: LoadModel) -> Loaded:
         model = self._models[message.attribute]
         self._executor = Executor(model, {**options_of(model).get("init", {}), **message.init})
-        return Loaded(self._executor.signature, self._users_files())
+        return Loaded(
+            self._executor.signature, self._users_files(), visible_gpus() if message.wants_gpu else []
+        )
 
     def _note_opened(self, event: str, args: tuple[Any, ...]) -> None:
         if event != "open" or self._opened is None:

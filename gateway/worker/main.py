@@ -44,8 +44,6 @@ def main() -> None:
             answer = host.handle(message)
             if os.getpid() != pid:  # A child that the model forked has fallen through to here.
                 os._exit(1)
-            if type(answer) is Answers and type(answer.results) is Fault and _spoils_process(answer.results):
-                sys.exit(answer.results.failure.detail)
             framing.send(channel.socket, _pack(answer))
             if type(message) is LoadModel:
                 gc.freeze()
@@ -88,13 +86,6 @@ def _pack(answer: ToFront) -> list[bytes | memoryview]:
         if not isinstance(answer, Answers):
             return framing.pack(Broken(format_error(error)))
         return framing.pack(structs.replace(answer, results=Fault(Trouble.ERROR, model_failure(error))))
-
-
-def _spoils_process(fault: Fault) -> bool:
-    """After these, CUDA fails every later call in the process, whatever its rows."""
-    last_lines = str(fault.failure.detail)[-2000:]
-    signs = ("CUDA error: device-side assert", "CUDA error: an illegal memory access")
-    return any(sign in last_lines for sign in signs)
 
 
 def _die_with_front(lifeline: int) -> None:

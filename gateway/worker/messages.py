@@ -45,11 +45,13 @@ class LoadModel(Struct):
 
     attribute: str
     init: dict[str, Any]
+    wants_gpu: bool = False
 
 
 class Loaded(Struct):
     signature: Signature
     files: list[str]  # The user's files that were read on the way, if `OpenTarget.watch` asked.
+    gpus: list[str] = []  # The names of those that it can use, if `LoadModel.wants_gpu`.
 
 
 class Broken(Struct):

@@ -57,7 +57,7 @@ class InferenceApi(Protocol):
         is_upload = media_type == media_types.MULTIPART and task.takes in ("image", "audio")
         self._read_upload = model.decoder.reader(BodyHints(content_type)) if is_upload else None
         self._form = _form_for(task, headers.get("accept", ""))
-        self._device = "gpu" if model.options.devices or model.options.gpus else "cpu"
+        self._device = "gpu" if model.gpu_workers else "cpu"
 
     def parse(self, body: bytes, options: RequestOptions) -> Inference:
         model = self.model

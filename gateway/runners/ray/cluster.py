@@ -22,6 +22,7 @@ from msgspec import structs
 
 from carpool.handlers.errors import MissingExtra
 
+from ... import output
 from ...config.options import ModelOptions, ServerOptions
 from ...config.targets import Target
 from ...errors import StartupError
@@ -111,6 +112,8 @@ class RayCluster:
             process = subprocess.Popen(
                 [sys.executable, *_COMMAND, str(theirs.fileno()), self._address, self._archive],
                 stdin=subprocess.DEVNULL,
+                stdout=output.inlet(1),
+                stderr=output.inlet(2),
                 env={**os.environ, **_DRIVER_ENVIRONMENT},
                 pass_fds=(theirs.fileno(),),
                 start_new_session=True,

@@ -19,6 +19,7 @@ from carpool.handlers.errors import BadInput, MissingExtra
 from ...config.settings import Settings, load_settings
 from ...errors import Failed, HttpError, StartupError
 from ...logs import configure_logging, log
+from ...output import start_buffering
 from ...protocols.requests import read_head
 from ...version import __version__
 from ..pages import docs_routes, ui_routes
@@ -52,6 +53,7 @@ def create_app(*targets: Any, **options: Any) -> ASGIApp:
     settings = load_settings(targets, options)
     if not settings.targets:
         raise StartupError("create_app needs a model to serve")
+    start_buffering()
     configure_logging(settings.server.log_level, settings.server.log_format)
     return SelfStartingApp(settings)
 

@@ -1,4 +1,4 @@
-"""Takes in the connections that wait behind one just accepted.
+"""Takes in connections: all that wait at once, and only while descriptors are left for the workers.
 
 uvloop accepts one connection in each turn of its loop. A busy server's turns take milliseconds, so a crowd
 of new callers, and any health check among them, would wait for seconds.
@@ -7,14 +7,20 @@ of new callers, and any health check among them, would wait for seconds.
 from __future__ import annotations
 
 import asyncio
+import os
+import resource
 import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
 from ...background import Background
+from ...logs import log
+from ..run import BACKLOG
 
 MOST_A_TURN = 256
+KEPT_DESCRIPTORS = 64  # Or a sixteenth of the limit, if that is more, but never over half of it.
+_FULL_SECONDS = 0.05
 
 
 class Backlog:
@@ -22,20 +28,63 @@ class Backlog:
         self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
     ) -> None:
         self._listener, self._protocol, self._tls = listener, protocol, tls
-        self._opening = Background()
-        self._closed = False
+        self._tasks = Background()
+        self._server: asyncio.Server | None = None
+        self._is_taking = self._was_full = False
+        self._limit = limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._kept = min(max(KEPT_DESCRIPTORS, limit // 16), limit // 2)
         listener.setblocking(False)
 
-    def take(self) -> None:
-        with suppress(OSError):  # None is left, or there is trouble that the loop's own accept will meet.
-            for _ in range(0 if self._closed else MOST_A_TURN):
-                self._opening.spawn(self._open(self._listener.accept()[0]))
+    async def open(self) -> None:
+        # The loop closes the socket that it is given. With a copy, the port stays open and callers wait.
+        self._server = await asyncio.get_running_loop().create_server(
+            self._first, sock=self._listener.dup(), ssl=self._tls, backlog=BACKLOG
+        )
+        self._is_taking = True
 
     def close(self) -> None:
-        self._closed = True
-        self._opening.cancel()
+        self._is_taking = False
+        self._tasks.cancel()
+        if self._server is not None:
+            self._server.close()
 
-    async def _open(self, accepted: socket.socket) -> None:
+    def _first(self) -> asyncio.Protocol:
+        """For the connection that the loop has accepted. Those behind it come in too."""
+        with suppress(OSError):  # None is left, or there is trouble that the loop's own accept will meet.
+            for _ in range(MOST_A_TURN if self._is_taking else 0):
+                if self._is_full():
+                    self._is_taking = False
+                    self._tasks.spawn(self._wait_for_room())
+                    break
+                self._tasks.spawn(self._connect(self._listener.accept()[0]))
+        return self._protocol()
+
+    def _is_full(self) -> bool:
+        """A new descriptor gets the lowest free number, so all below it are in use, for whatever."""
+        try:
+            lowest_free = os.dup(self._listener.fileno())
+        except OSError:
+            return True
+        os.close(lowest_free)
+        return 0 < self._limit - self._kept <= lowest_free
+
+    async def _wait_for_room(self) -> None:
+        assert self._server is not None
+        self._server.close()
+        if not self._was_full:
+            self._was_full = True
+            log.warning(
+                "new connections wait until others close: of %d file descriptors (ulimit -n), "
+                "only the %d kept for workers are left",
+                self._limit,
+                self._kept,
+            )
+        await asyncio.sleep(_FULL_SECONDS)
+        while self._is_full():
+            await asyncio.sleep(_FULL_SECONDS)
+        await self.open()
+
+    async def _connect(self, accepted: socket.socket) -> None:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(self._protocol, accepted, ssl=self._tls)
         except OSError:  # The caller has left, or failed its TLS handshake.

@@ -1,4 +1,4 @@
-"""uvicorn, with the express lane as its HTTP protocol."""
+"""The HTTP port, from its first connection to its last. uvicorn supplies the TLS settings."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import asyncio
 import socket
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from ...errors import HttpError, StartupError
 from ...logs import log
-from ..run import BACKLOG
 from ..service import Service
 from .backlog import Backlog
 from .connection import Connection
@@ -26,24 +24,16 @@ _POLL_SECONDS = 0.01
 
 class HttpServer:
     def __init__(self, service: Service, app: ASGIApp, listener: socket.socket) -> None:
-        self._service, self._listener = service, listener
+        self._service = service
         options = service.options
         if options.tls_key and not options.tls_cert:
             raise StartupError("tls_key needs tls_cert")
         self._lane = lane = Lane(service, app)
-
-        class ExpressLane(Connection):
-            def __init__(self, **from_uvicorn: Any) -> None:
-                super().__init__(lane)
-                backlog.take()
-
         config = uvicorn.Config(
             app,
-            http=ExpressLane,
+            http="httptools",
             ws="none",
-            lifespan="off",
             log_config=None,
-            backlog=BACKLOG,
             ssl_certfile=options.tls_cert,
             ssl_keyfile=options.tls_key,
         )
@@ -51,15 +41,11 @@ class HttpServer:
             config.load()
         except OSError as error:
             raise StartupError(f"cannot use tls_cert and tls_key: {error}") from None
-        self._backlog = backlog = Backlog(listener, partial(Connection, lane), config.ssl)
-        self._server = uvicorn.Server(config)
-        self._server.lifespan = config.lifespan_class(config)
-        self._server.servers = []
+        self._backlog = Backlog(listener, partial(Connection, lane), config.ssl)
         self.scheme = "https" if config.ssl else "http"
 
     async def start(self) -> None:
-        # Only uvicorn's start-up is used: its shutdown would close the port before readiness could drop.
-        await self._server.startup(sockets=[self._listener.dup()])
+        await self._backlog.open()
         self._service.chores.spawn(self._lane.keep_time())
 
     async def drain(self) -> None:
@@ -88,8 +74,6 @@ class HttpServer:
         log.warning("the grace period (grace_ms) ended with work unfinished")
 
     async def stop(self) -> None:
-        for server in self._server.servers:
-            server.close()
         self._backlog.close()
         for connection in list(self._lane.connections):
             if connection.parsed is not None and connection.parsed.upload is not None:

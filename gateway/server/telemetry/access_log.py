@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ...logs import json_time, log, own_formatter, with_fields, write_lines
+from ... import output
+from ...logs import json_time, log, own_formatter, with_fields
 from ...serving.request import Ended
 
 LONGEST_PATH = 256
@@ -67,10 +68,10 @@ class AccessLog:
             for entry in entries:
                 _logger.handle(self._record(_fields(entry)))
         elif self._as_json:
-            write_lines(_json_lines(entries))
+            output.write(2, _json_lines(entries))
         else:
             start = f"{formatter.formatTime(self._record({}))} INFO "
-            write_lines("".join([f"{start}{_pairs(_fields(entry))}\n" for entry in entries]))
+            output.write(2, "".join([f"{start}{_pairs(_fields(entry))}\n" for entry in entries]))
 
     def _record(self, fields: dict[str, Any]) -> logging.LogRecord:
         """Made directly, since `info` would search the stack for its caller."""

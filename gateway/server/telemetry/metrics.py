@@ -12,6 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from carpool.batching.limits import Snapshot
 
+from ...output import dropped_lines
 from ...serving.served import ServedModel
 from ..service import Service
 
@@ -67,6 +68,10 @@ class ServiceCollector(Collector):
             requests.add_metric(["", "", str(status)], count)
         yield requests
         yield restarts
+        dropped = CounterMetricFamily("carpool_log_dropped_lines", "Lines not written.", labels=["stream"])
+        for stream, count in dropped_lines().items():
+            dropped.add_metric([stream], count)
+        yield dropped
 
     def _histograms(self) -> Iterator[Metric]:
         for name, meaning, attribute in _HISTOGRAMS:

@@ -136,4 +136,4 @@ def test_running_out_of_memory_lowers_the_cap(server):
 def test_a_model_may_print_and_start_processes(server):
     assert server.post("/risky", json="noisy").json() == "NOISY"
     assert server.post("/risky", json="children").json() == "CHILDREN"
-    assert "printed by the model" in server.log
+    server.wait_logged("printed by the model")
