@@ -1,4 +1,4 @@
-"""Reads a repository folder: `NAME/VERSION/model.{py,onnx,joblib}`, and perhaps `NAME/model.toml`."""
+"""Reads a repository folder: `NAME/VERSION/model.{py,onnx,...}`, and perhaps `NAME/model.toml`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from msgspec import structs
 
 from ..errors import StartupError
 from .file import read_toml
+from .formats import SUFFIXES, format_of
 from .options import ModelOptions, check_options
 from .targets import Target, check_name, parse_target
 
-MODEL_FILES = ("model.py", "model.onnx", "model.joblib")
+MODEL_FILES = ("model.py", *(f"model{suffix}" for suffix in SUFFIXES))
 OPTIONS_FILE = "model.toml"
 OTHER_SERVERS_FILES = ("config.pbtxt", "model-settings.json")
 VERSION_PATTERN = r"[0-9]{1,18}"
@@ -63,11 +64,16 @@ def watched_paths(repository: Path) -> list[Path]:
 
 
 def _sole_model(version: Path) -> Target:
-    present = [name for name in MODEL_FILES if (version / name).is_file()]
-    if not present:
-        raise StartupError(f"{version} has none of {', '.join(MODEL_FILES)}")
     # A model.py beside a saved model is the code that loads it.
-    if len(present) > 1 and present[0] != "model.py":
+    if (version / "model.py").is_file():
+        return parse_target("model.py", version)
+    files = [name for name in MODEL_FILES if (version / name).is_file()]
+    if not files:
+        raise StartupError(f"{version} has none of {', '.join(MODEL_FILES)}")
+    present = [name for name in files if format_of(version / name)] or files[:1]
+    # What lies beside one of these two is its helper, such as a pickled scaler.
+    present = [name for name in present if name in ("model.onnx", "model.joblib")] or present
+    if len(present) > 1:
         raise StartupError(f"{version} has {' and '.join(present)}: pick one with target in {OPTIONS_FILE}")
     return parse_target(present[0], version)
 

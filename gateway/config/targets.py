@@ -14,13 +14,13 @@ from msgspec import Struct
 
 from ..errors import StartupError
 from .declared import declared_in
+from .formats import SUFFIXES, required_format
 
 RESERVED_NAMES = frozenset(
     {"v1", "v2", "models", "invocations", "ping", "health", "healthz", "readyz", "version"}
     | {"metadata", "metrics", "docs", "ui", "openapi.json"}
 )
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]*"
-_READY_SUFFIXES = (".onnx", ".joblib")
 _URL_SCHEMES = ("http://", "https://", "unix:")
 _FORMS = "file.py, file.py:name, module:name, model.onnx, model.joblib, hf:org/repo, a folder or carpool.toml"
 
@@ -72,8 +72,10 @@ def parse_target(text: str, folder: Path) -> Target:
         if name is not None:
             raise StartupError(f"{text} is a folder, so it takes no name: the folders in it name its models")
         return Target(kind="folder", source=str(path))
-    if text.endswith(_READY_SUFFIXES):
+    # In `module:models.json` the ending is an attribute's name.
+    if text.lower().endswith(SUFFIXES) and (":" not in text or (folder / os.path.expanduser(text)).exists()):
         path = _existing(text, folder)
+        required_format(path)
         return Target(kind="ready", source=str(path), name=name or _name_from(path.stem))
     source, colon, attribute = (text, "", "") if text.endswith(".py") else text.rpartition(":")
     if source.endswith(".py"):
@@ -84,10 +86,7 @@ def parse_target(text: str, folder: Path) -> Target:
     if (folder / f"{source if colon else text}.py").is_file():
         raise StartupError(f"cannot serve {text!r}: did you mean {source if colon else text}.py?")
     if (folder / text).is_file():
-        raise StartupError(
-            f"cannot serve {text!r}: only .onnx and .joblib files are served as they are. "
-            "Load it in a Python file, in the __init__ of a class with @carpool.model"
-        )
+        required_format(folder / text)
     raise StartupError(f"cannot serve {text!r}: a target is {_FORMS}")
 
 

@@ -27,6 +27,11 @@ _VOTING_FORESTS = ("RandomForestClassifier", "ExtraTreesClassifier")
 class Estimator:
     """A scikit-learn estimator. Each output is named after the method that gives it."""
 
+    @staticmethod
+    def read(path: Path, init: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        estimator = load(path, bool(init.get("allow_version_mismatch")))
+        return estimator, {"labels": class_names(estimator)}
+
     def __init__(
         self,
         estimator: Any,

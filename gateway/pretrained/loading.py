@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import inspect
 from collections.abc import Mapping
 from functools import partialmethod
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.declared import declared_options
+from ..config.formats import required_format
 from ..errors import StartupError
 from ..model.declaration import model
 
@@ -24,15 +26,10 @@ def model_class(source: str, init: Mapping[str, Any]) -> type:
     path = Path(source)
     if not path.is_file():
         raise StartupError(f"there is no file {source}")
-    if path.suffix.lower() == ".onnx":
-        from .onnx_file import OnnxModel
-
-        return _bound(OnnxModel, source, init, path.stem)
-    from .joblib_file import Estimator, class_names, load
-
-    # Loaded here, once, because its class names are among the options.
-    estimator = load(path, bool(init.get("allow_version_mismatch")))
-    return _bound(Estimator, estimator, init, path.stem, labels=class_names(estimator))
+    module, _, name = required_format(path).served_by.partition(":")
+    base = getattr(importlib.import_module(f".{module}", __package__), name)
+    saved, options = base.read(path, init) if hasattr(base, "read") else (source, {})
+    return _bound(base, saved, init, path.stem, **options)
 
 
 def _bound(base: Any, source: Any, init: Mapping[str, Any], name: str, **options: Any) -> type:
