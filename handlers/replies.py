@@ -59,12 +59,27 @@ def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels:
             )
     if form.layout == "values":
         return to_builtins(results.values[rows])
+    if form.layout == "outputs":
+        return _outputs(results, rows)
     if form.layout in ("tensors", "flat"):
         return {name: _tensor(column[rows]) for name, column in results.columns.items()}
     columns = {name: _with_b64(name, column[rows]) for name, column in results.columns.items()}
     if len(columns) == 1 and not (results.is_table and results.is_named):
         return jsonio.dumps(next(iter(columns.values())), form.nan_tokens)
     return jsonio.dumps(zip_rows(columns) if form.layout == "rows" else columns, form.nan_tokens)
+
+
+def _outputs(results: Results, rows: slice) -> dict[str, Any]:
+    outputs = {
+        name: to_builtins(column[rows]) if isinstance(column, list) else _regular_array(column[rows])
+        for name, column in results.columns.items()
+    }
+    if results.is_table:
+        table = results.result if results.is_named else results.result.to_frame()
+        for name, (_, column) in zip(list(outputs), table.items(), strict=True):
+            if column.dtype.kind == "M":
+                outputs[name] = column.array[rows].copy()
+    return outputs
 
 
 def _with_b64(name: str, column: Column) -> list[Any]:

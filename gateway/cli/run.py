@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -30,7 +31,13 @@ Parameters = Annotated[
 BatchSize = Annotated[int | None, typer.Option(min=1, help="Most rows in a call. Default: the model's.")]
 
 _SHARED_OPTIONS = {"max_padded_size", "call_timeout_ms", "devices", "orient", "batch_input", "task", "init"}
-_SHARED_OPTIONS |= {"max_inflated_bytes", "max_json_depth", "max_tensor_elements", "max_image_pixels"}
+_SHARED_OPTIONS |= {
+    "keep_columns",
+    "max_inflated_bytes",
+    "max_json_depth",
+    "max_tensor_elements",
+    "max_image_pixels",
+}
 
 
 class OutputFormat(StrEnum):
@@ -52,7 +59,7 @@ def all_inputs(inputs: list[str] | None, more: list[str] | None) -> list[str]:
     return [*(inputs or ()), *(more or ())]
 
 
-@offline_options("output_orient", "workers", "isolate")
+@offline_options("output_orient", "workers", "isolate", "ray", "cpus", "gpus")
 def run(
     target: Target,
     more: MoreInputs = None,
@@ -61,9 +68,13 @@ def run(
     parameters: Parameters = None,
     batch_size: BatchSize = None,
     output: Annotated[
-        OutputFormat,
+        OutputFormat | None,
         typer.Option("--output", "-o", help="json writes one object a line, with the input's name."),
-    ] = OutputFormat.STR,
+    ] = None,
+    output_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a row for each input row, as .parquet, .csv or .jsonl."),
+    ] = None,
     **options: Any,
 ) -> None:
     """Run a model on files or JSON, in batches, with no server."""
@@ -75,6 +86,14 @@ def run(
 
     sources = find_sources(all_inputs(inputs, more))
     options |= {"max_batch_size": batch_size} if batch_size else {}
+    if output_file is not None:
+        if output is not None or "output_orient" in options:
+            raise StartupError(
+                "--output-file picks its own format, so it takes no --output or --output-orient"
+            )
+        from ..tools.job import run_job
+
+        raise typer.Exit(run_job(target, model, parameters or (), options, sources, output_file))
 
     async def failures() -> int:
         with private_stdout() as out:

@@ -30,9 +30,15 @@ class Settings(Struct, kw_only=True):
     options_by_name: dict[str, dict[str, Any]]
     files: list[str]
     given: tuple[Sequence[Any], Mapping[str, Any], Path]
+    bulk_batch_size: int | None = None  # An offline job's `max_batch_size`, for a model that was given none.
 
     def model_options(self, target: Target, name: str, declared: Mapping[str, Any]) -> ModelOptions:
         by_name = self.options_by_name.get(name, {})
+        # A model file's limit is ours, and suits a server. One that must run row by row keeps it.
+        is_ours = target.kind == "ready" and not target.source.startswith("hf:")
+        limit = declared.get("max_batch_size")
+        if self.bulk_batch_size and (limit is None or (is_ours and limit > 1)):
+            declared = {**declared, "max_batch_size": self.bulk_batch_size}
         layers = (declared, target.options, by_name, self.overrides, target.requested)
         merged = {key: value for layer in layers for key, value in layer.items() if key != "name"}
         merged["init"] = {key: value for layer in layers for key, value in layer.get("init", {}).items()}

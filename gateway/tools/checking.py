@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import random
 from collections import defaultdict
@@ -14,7 +15,9 @@ from carpool.batching.ticket import Timing
 from carpool.handlers.comparison import Difference, Ruler
 from carpool.handlers.contract import Decoded
 from carpool.handlers.forms import ReplyForm
+from carpool.handlers.kept import without_kept
 
+from .chunk_decoding import rows_as_files
 from .session import Problem, Session, outcome
 from .sources import Source
 
@@ -29,6 +32,7 @@ class Row(Struct, eq=False):
     name: str
     decoded: Decoded
     alone: Any = None  # Its first result, or a `Problem`.
+    own_file: Decoded | Problem | None = None  # As it is read from a file that holds no other row.
     shared: bool = False  # It has been in a call with a row whose result is unlike its own.
 
     @property
@@ -81,6 +85,7 @@ class Check:
         self._largest = Timing(0, 0.0, 0.0)  # Of the calls so far.
         self._sizes: list[int] = []  # Of the calls with company.
         self._scatter, self._drift = Finding(), Finding()  # The worst alone, and the worst in company.
+        self._misread = Finding()  # The worst in a file of its own.
 
     async def run(self, sources: Sequence[Source]) -> CheckReport:
         await self._draw_rows(sources)
@@ -88,6 +93,7 @@ class Check:
             ((row.alone, _),) = await self._call([row])
         self._ruler = Ruler(row.alone for row in self._rows)
         await self._repeat_alone(self._shuffled(self._rows))
+        await self._try_own_files()
         groups: dict[Hashable, list[Row]] = defaultdict(list)
         for row in self._rows:
             groups[row.decoded.key].append(row)
@@ -102,7 +108,7 @@ class Check:
 
     async def _draw_rows(self, sources: Sequence[Source]) -> None:
         """Up to `max_rows`, taken from the inputs in turn."""
-        cut = self._session.model.decoder.cut
+        cut = self._session.model.plain_decoder.cut
         drawn: list[list[Row]] = []
         for source in self._shuffled(sources) if len(sources) > self._max_rows else sources:
             if len(drawn) == self._max_rows:
@@ -113,11 +119,14 @@ class Check:
                 self._notes.append(f"{source.name} was not read: {whole.message}")
                 continue
             drawn.append([])
-            for at in self._random.sample(range(whole.rows), min(whole.rows, self._max_rows)):
-                piece = Decoded(cut(whole.data, at, at + 1), 1, whole.key, length=whole.length)
-                drawn[-1].append(
-                    Row(f"row {at + 1} of {source.name}" if whole.rows > 1 else source.name, piece)
-                )
+            chosen = self._random.sample(range(whole.rows), min(whole.rows, self._max_rows))
+            own_files = await asyncio.to_thread(
+                rows_as_files, source, self._session.model, chosen, whole.rows
+            )
+            for at in chosen:
+                piece = Decoded(cut(without_kept(whole.data), at, at + 1), 1, whole.key, length=whole.length)
+                name = f"row {at + 1} of {source.name}" if whole.rows > 1 else source.name
+                drawn[-1].append(Row(name, piece, own_file=own_files.get(at)))
         in_turn = [rows[turn] for turn in range(self._max_rows) for rows in drawn if turn < len(rows)]
         self._rows = in_turn[: self._max_rows]
 
@@ -162,6 +171,18 @@ class Check:
             if whole and not row.shared:
                 row.shared = any(self._is_over(self._compare(row.alone, mate.alone)) for mate in set(company))
 
+    async def _try_own_files(self) -> None:
+        """The other rows of a file can change a cell's type, and so its result, with no batching at all."""
+        for row in self._rows:
+            result: Any = row.own_file
+            if isinstance(result, Decoded):
+                ((result, _),) = await self._call([Row(row.name, result)])
+            elif result is None:
+                continue
+            difference = self._compare(row.alone, result)
+            if difference.relative > self._misread.difference.relative:
+                self._misread = Finding(difference, row)
+
     async def _repeat_alone(self, rows: Sequence[Row]) -> None:
         for row in rows:
             ((result, _),) = await self._call([row])
@@ -197,6 +218,13 @@ class Check:
         if drift.row is not None and self._is_over(drift.difference) and drift.difference.relative > noise:
             change = drift.told("alone", f"in a call of {drift.call_rows} rows")
             return "unsafe", f"a row's result depends on its company. For {drift.row.name}, {change}."
+        misread = self._misread
+        if misread.row is not None and misread.difference.relative > max(self._tolerance, noise):
+            change = misread.told("in that file", "in a file of its own")
+            return "unsafe", (
+                f"a row's result depends on the other rows of its file. For {misread.row.name}, {change}. "
+                "Declare each column's type, with carpool.Columns or a model file's init.columns."
+            )
         if scatter.row is not None and is_random:
             change = scatter.told("alone", "alone again")
             return "not deterministic", (
@@ -230,6 +258,7 @@ class Check:
         calls = f"{len(self._sizes)} of {min(self._sizes)} to {max(self._sizes)} rows" if self._sizes else "0"
         return [
             f"rows: {len(self._rows)}, each run alone 3 times",
+            f"rows also tried as a file of their own: {sum(row.own_file is not None for row in self._rows)}",
             f"calls with company: {calls}",
             f"largest difference in company: {self._drift.amount}",
             f"largest difference alone: {self._scatter.amount}",

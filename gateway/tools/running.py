@@ -10,57 +10,37 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import TextIO
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
 from carpool.handlers import media_types
 from carpool.handlers.forms import ReplyForm
 
 from ..serving.awaiting import Answer
-from .session import Problem, Session, one_line, outcome
+from .progress import State, showing
+from .session import READERS, Problem, Session, one_line, outcome
 from .sources import Source
-
-_READERS = 8
-_READ_AHEAD_BYTES = 256 << 20
-_POLL_SECONDS = 0.05
 
 
 class OfflineRun:
     def __init__(self, session: Session, sources: Sequence[Source], as_json: bool, out: TextIO) -> None:
         self._session, self._sources, self._as_json, self._out = session, sources, as_json, out
         self._form = ReplyForm("native", media_types.JSON, session.model.options.output_orient)
-        self._readers = asyncio.Semaphore(_READERS)
         self._decoded = self._rows = self._done = 0
-        console = Console(stderr=True)
-        self._bar = Progress(
-            BarColumn(),
-            TaskProgressColumn(),
-            TextColumn("{task.description}"),
-            TimeRemainingColumn(),
-            console=console,
-            disable=not console.is_terminal,
-            transient=True,
-            redirect_stdout=False,
-        )
 
     async def to_end(self) -> int:
         """Returns how many inputs failed."""
         failures = 0
-        with self._bar:
-            showing = asyncio.create_task(self._show_progress())
+        with showing(self._state) as self._bar:
             async with aclosing(self._outcomes()) as outcomes:
                 async for source, result in outcomes:
                     self._done += 1
                     failures += isinstance(result, Problem)
                     self._report(source, result)
-            showing.cancel()
         if failures and len(self._sources) > 1:
             print(f"carpool: {failures} of {len(self._sources)} inputs failed", file=sys.stderr)
         return failures
 
     async def _outcomes(self) -> AsyncGenerator[tuple[Source, Answer | Problem], None]:
         options = self._session.model.options
-        window = max(2 * options.max_batch_size * options.workers, _READERS)
+        window = max(2 * options.max_batch_size * options.workers, READERS)
         pending: deque[tuple[Source, asyncio.Task[Answer | Problem]]] = deque()
         try:
             for source in self._sources:
@@ -76,10 +56,7 @@ class OfflineRun:
                 task.cancel()
 
     async def _process(self, source: Source) -> Answer | Problem:
-        async with self._readers:
-            while self._session.served.batcher.queued_bytes > _READ_AHEAD_BYTES:
-                await asyncio.sleep(_POLL_SECONDS)
-            decoded = await self._session.decode(source)
+        decoded = await self._session.decode(source)
         self._decoded += 1
         if isinstance(decoded, Problem):
             return decoded
@@ -111,12 +88,9 @@ class OfflineRun:
         else:
             print(line, file=self._out)
 
-    async def _show_progress(self) -> None:
+    def _state(self) -> State:
         """In rows, so that the bar moves within one large file too."""
-        task, total = self._bar.add_task("", total=None), len(self._sources)
-        while True:
-            rows = int(self._session.served.meter.batch_size.fold().sum)
-            expected = self._rows * total / self._decoded if self._rows else None
-            description = f"{self._done}/{total} inputs, {min(rows, self._rows):,} rows"
-            self._bar.update(task, total=expected, completed=rows, description=description)
-            await asyncio.sleep(_POLL_SECONDS)
+        total = len(self._sources)
+        rows = min(int(self._session.served.meter.batch_size.fold().sum), self._rows)
+        expected = self._rows * total / self._decoded if self._rows else None
+        return State(rows, expected, f"{self._done}/{total} inputs, {rows:,} rows")

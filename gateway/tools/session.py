@@ -33,6 +33,9 @@ from .sources import Source, Unreadable
 # Nobody waits on a socket and the command paces itself, so nothing is refused or expires in the queue.
 _UNHURRIED = {"max_queue": 1 << 30, "max_queue_bytes": 1 << 60}
 _NO_DEADLINE = 1e9
+READERS = 8
+_READ_AHEAD_BYTES = 256 << 20
+_POLL_SECONDS = 0.05
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -46,6 +49,7 @@ class Session:
     def __init__(self, registry: Registry, served: ServedModel, parameters: Iterable[str]) -> None:
         self._registry, self.served = registry, served
         self.model = model = served.description
+        self._readers = asyncio.Semaphore(READERS)
         served.timeout = _NO_DEADLINE  # A call that is stuck still ends at `call_timeout_ms`.
         pairs = [text.partition("=") for text in parameters]
         if not all(equals for _, equals, _ in pairs):
@@ -58,7 +62,10 @@ class Session:
 
     async def decode(self, source: Source) -> Decoded | Problem:
         try:
-            return await asyncio.to_thread(source.decode, self.model)
+            async with self._readers:
+                while self.served.batcher.queued_bytes > _READ_AHEAD_BYTES:
+                    await asyncio.sleep(_POLL_SECONDS)
+                return await asyncio.to_thread(source.decode, self.model)
         except (Unreadable, BadInput, MissingExtra) as error:
             return Problem(str(error))
         except Exception as error:  # Whatever one file does, the rest go on.
@@ -85,12 +92,16 @@ async def outcome(future: asyncio.Future[Answer]) -> Answer | Problem:
 
 @asynccontextmanager
 async def open_session(
-    target: str, name: str | None, parameters: Iterable[str], options: Mapping[str, Any]
+    target: str,
+    name: str | None,
+    parameters: Iterable[str],
+    options: Mapping[str, Any],
+    bulk_batch_size: int | None = None,
 ) -> AsyncIterator[Session]:
     settings = load_settings([target], {**options, **_UNHURRIED})
-    if (
-        settings.server.ray is None
-    ):  # What a model would reserve on a cluster is no reason not to try it here.
+    settings.bulk_batch_size = bulk_batch_size
+    # What a model would reserve on a cluster is no reason not to try it here.
+    if settings.server.ray is None:
         settings.overrides |= {"cpus": None, "gpus": 0}
     configure_logging(options.get("log_level", "warning"))
     registry = Registry(settings)

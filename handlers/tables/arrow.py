@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _PARQUET_MAGIC, _FILE_MAGIC, _STREAM_MAGIC = b"PAR1", b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 
-def _pyarrow() -> Any:
+def import_pyarrow() -> Any:
     try:
         import pyarrow
         import pyarrow.compute
@@ -41,7 +41,7 @@ def is_arrow(body: bytes) -> bool:
 
 def read_table(body: bytes, declared: Sequence[str] | None, limits: InputLimits) -> Table:
     """An Arrow stream, an Arrow file or a Parquet file, told apart by content."""
-    pa = _pyarrow()
+    pa = import_pyarrow()
     try:
         table = (_read_parquet if body.startswith(_PARQUET_MAGIC) else _read_ipc)(pa, body, limits)
         table.validate(full=True)
@@ -157,7 +157,7 @@ def _values(column: Any) -> list[Any]:
 
 
 def write_arrow(frame: pd.DataFrame, media_type: str) -> bytes:
-    pa = _pyarrow()
+    pa = import_pyarrow()
     sink = pa.BufferOutputStream()
     try:
         table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)

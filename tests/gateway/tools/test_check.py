@@ -3,11 +3,13 @@ import itertools
 import json
 import random
 import subprocess
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import carpool
 from carpool.cli.check import EXACT_CALLS
 from carpool.config.settings import load_settings
 from carpool.serving.registry import Registry
@@ -141,3 +143,19 @@ def test_the_command(tmp_path, expression, status, said):
         True,
         True,
     )
+
+
+def test_each_row_is_also_tried_as_a_file_of_its_own(tmp_path):
+    def guessed(rows: pd.DataFrame):
+        return (rows.zip == "94110").tolist()
+
+    def declared(rows: Annotated[pd.DataFrame, carpool.Columns({"zip": str})]):
+        return guessed(rows)
+
+    (path := tmp_path / "zips.csv").write_text("zip,n\n94110,1\n02134,2\n")
+    report = check(guessed, str(path))
+    assert report.verdict == "unsafe"
+    assert "True in that file, but False in a file of its own" in report.reason
+    report = check(declared, str(path))
+    assert report.verdict == "safe"
+    assert "rows also tried as a file of their own: 2" in report.facts
