@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .arrow_frames import column_to_list, is_arrow_column, is_arrow_frame, to_pandas
 from .errors import BadResult
 
 _ADVICE = "keep the index of the input, or return its rows in the order given"
@@ -18,6 +19,8 @@ _ADVICE = "keep the index of the input, or return its rows in the order given"
 
 def check_order_kept(source: Any) -> None:
     """For a result with no index, which cannot say whether it was made before or after a sort."""
+    if not isinstance(source, pd.DataFrame | pd.Series):
+        return
     index = source.index
     if index.name is None and index.dtype.kind == "i" and not index.is_monotonic_increasing:
         raise BadResult(f"the model reordered its input in place and returned rows with no index; {_ADVICE}")
@@ -28,6 +31,10 @@ def align(table: Any, source: Any, shared: bool) -> Any:
 
     Mere suspicion then fails the call too, which costs only a run in smaller batches.
     """
+    if is_arrow_frame(source):
+        source = to_pandas(source)
+    elif is_arrow_column(source):
+        source = pd.Series(column_to_list(source), name=getattr(source, "name", None))
     index = table.index
     counts_up = isinstance(index, pd.RangeIndex) and (index.start, index.step, index.name) == (0, 1, None)
     if len(table) == 1 or (counts_up and index.is_(source.index)):

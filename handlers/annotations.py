@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import abc
-from types import ModuleType
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from types import ModuleType, NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
@@ -37,6 +37,17 @@ def item_annotation(bare: Any) -> Any | None:
 def is_array(bare: Any) -> bool:
     origin = get_origin(bare) or bare
     return origin is np.ndarray or get_origin(getattr(origin, "__value__", None)) is np.ndarray
+
+
+def optional_array(annotation: Any) -> Any | None:
+    """The `T` of `T | None` if that is an array, with the markers of both; otherwise None."""
+    bare, markers = unwrap(annotation)
+    if get_origin(bare) not in (Union, UnionType):
+        return None
+    inner, *others = (member for member in get_args(bare) if member is not NoneType)
+    if others or not is_array(unwrap(inner)[0]):
+        return None
+    return Annotated[inner, *markers] if markers else inner
 
 
 def array_schema(annotation: Any) -> Tensor:

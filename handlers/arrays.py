@@ -34,7 +34,7 @@ class ArrayDecoder(Decoder):
         media_type, parameters = media_types.parse_content_type(hints.content_type)
         if media_type in (media_types.NPY, media_types.NPZ):
             return self._read_numpy_file
-        if media_type in (*media_types.DELIMITED, *media_types.COLUMNAR):
+        if media_type in (*media_types.SHEETS, *media_types.COLUMNAR):
             return lambda body: self._read_table(body, hints)
         if media_type == media_types.TEXT:
             if self._spec.dtype == "str" and not self._spec.shape:
@@ -47,6 +47,8 @@ class ArrayDecoder(Decoder):
             return lambda body: self.from_value(parse(body), hints)
 
         def read(body: bytes) -> Decoded:
+            if media_types.is_workbook(body):
+                return self._read_table(body, hints)
             if body.startswith((npy.MAGIC, npy.ZIP_MAGIC)):
                 return self._read_numpy_file(body)
             return self.from_value(parse(body), hints)
@@ -157,8 +159,10 @@ def _is_envelope(value: dict[str, Any]) -> bool:
 
 
 class ArrayJoiner(Joiner):
-    def join(self, datas: Sequence[Any]) -> NDArray[Any]:
+    def join(self, datas: Sequence[Any]) -> NDArray[Any] | None:
         """Always a new array, so that the model may write to it and the requests can be run again."""
+        if datas[0] is None:  # An optional input, which all of these requests left out.
+            return None
         if set(map(type, datas)) == {tuple}:
             return _unpack(datas[0][0], bytearray().join([raw for _, raw in datas]))
         arrays = [_unpack(*data) if type(data) is tuple else data for data in datas]

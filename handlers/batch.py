@@ -16,10 +16,18 @@ from .inputs import joiner_for
 from .kept import WithKept, attach
 from .outputs import OutputSpec, describe_outputs
 from .pieces import ResultPiece, make_piece, merge
-from .replies import ANY_FORMAT, render, reply_format
+from .replies import ANY_FORMAT, names_audio, render, reply_format
 from .results import JSON_SCALARS, Results, match_rows
 
-__all__ = ["BatchHandler", "Joined", "OutputSpec", "RequestColumns", "describe_outputs", "rejoin"]
+__all__ = [
+    "BatchHandler",
+    "Joined",
+    "OutputSpec",
+    "RequestColumns",
+    "describe_outputs",
+    "empty_result",
+    "rejoin",
+]
 
 _JSON_TYPES = JSON_SCALARS | {list, tuple, dict}
 _INDEXED_ORIENTS = ("split", "columns", "index")
@@ -198,7 +206,7 @@ def _json_values(results: Results, form: ReplyForm) -> list[Any] | None:
     if form.layout == "native":
         if form.accept and reply_format(form.accept) not in (ANY_FORMAT, media_types.JSON):
             return None
-        if "audio/" in form.accept:  # Clips inside the JSON take that format.
+        if names_audio(form.accept):
             return None
         simple_types = _JSON_TYPES
     elif form.layout in ("rows", "columns") and not results.is_named:
@@ -219,6 +227,11 @@ def _encoding_failure(error: Exception) -> Exception:
     failure = BadResult(f"the model's result cannot be encoded: {error}")
     failure.__cause__ = error
     return failure
+
+
+def empty_result(form: ReplyForm) -> Any:
+    """The answer to a table with no rows, for which the model is not called."""
+    return render(Results([]), slice(0, 0), False, form, None)
 
 
 def rejoin(parts: Sequence[ResultPiece], single: bool, form: ReplyForm) -> Any:

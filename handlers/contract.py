@@ -27,6 +27,7 @@ class InputSpec(Struct, frozen=True):
     columns: tuple[tuple[str, str | None], ...] | None = None  # frame: names, each with its type's name.
     schema: dict[str, Any] | None = None  # json: the JSON Schema of one item, if it is typed.
     options: dict[str, Any] = {}  # Whatever else this kind's decoder needs.
+    optional: bool = False  # array: a request may leave it out, and the model is then given None.
 
 
 class InputLimits(Struct, frozen=True):
@@ -57,6 +58,8 @@ class Decoded(Struct, gc=False):
     length: int = 0  # Of the longest text or clip; otherwise 0.
     nbytes: int = 0  # Memory held, if that can far exceed the body's size; otherwise 0.
 
+
+NO_ROWS = Decoded(None, 0, None)  # Stands for a table that raised `NoRows`. It is answered, not queued.
 
 Reader = Callable[[bytes], Decoded]
 

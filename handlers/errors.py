@@ -17,6 +17,10 @@ class TooLarge(BadInput):
     """The input is over a stated limit, which the text names."""
 
 
+class NoRows(BadInput):
+    """A sound table that is empty. A route that can answer with no rows does so."""
+
+
 class BadResult(Exception):
     """The model's result cannot be matched to its rows, or cannot be encoded."""
 

@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from .annotations import array_schema, is_array, item_annotation, packages_named, unwrap
+from msgspec import structs
+
+from .annotations import array_schema, is_array, item_annotation, optional_array, packages_named, unwrap
 from .arrays import ArrayDecoder, ArrayJoiner
+from .arrow_frames import takes_arrow
 from .contract import Decoder, InputLimits, InputSpec, Joiner
 from .item_types import json_schema
 from .items import ItemDecoder, ItemJoiner
@@ -29,15 +32,20 @@ def describe_inputs(annotations: Mapping[str, Any]) -> tuple[InputSpec, ...]:
     """Raises TypeError for an annotation that no handler takes."""
     if not annotations:
         raise TypeError(f"a model needs a positional parameter for its batch, annotated as {_CHOICES}")
-    return tuple(_describe(name, annotation) for name, annotation in annotations.items())
+    specs = tuple(_describe(name, annotation) for name, annotation in annotations.items())
+    if all(spec.optional for spec in specs):
+        raise TypeError(f"a model needs one input that is not optional: take '| None' off {specs[0].name!r}")
+    return specs
 
 
 def _describe(name: str, annotation: Any) -> InputSpec:
+    if (array := optional_array(annotation)) is not None:
+        return structs.replace(_describe(name, array), optional=True)
     bare, markers = unwrap(annotation)
     item = item_annotation(bare)
     modules = [f"{module}." for module in packages_named(annotation)]
     spec: InputSpec | None = None
-    if any(module.startswith(("pandas.", f"{__package__}.tables.")) for module in modules):
+    if takes_arrow(bare) or any(m.startswith(("pandas.", f"{__package__}.tables.")) for m in modules):
         spec = _handler("tables").describe(name, annotation)
     elif unwrap(item)[0] is bytes or any(m.startswith(("PIL.", f"{__package__}.media.")) for m in modules):
         spec = _handler("media").describe(name, annotation)

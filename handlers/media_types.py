@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 JSON = "application/json"
 JSON_LINES = "application/x-ndjson"
@@ -15,12 +16,15 @@ TSV = "text/tab-separated-values"
 ARROW_STREAM = "application/vnd.apache.arrow.stream"
 ARROW_FILE = "application/vnd.apache.arrow.file"
 PARQUET = "application/vnd.apache.parquet"
+XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 TEXT = "text/plain"
+EVENT_STREAM = "text/event-stream"
 FORM = "application/x-www-form-urlencoded"
 MULTIPART = "multipart/form-data"
 OCTET_STREAM = "application/octet-stream"
 
 DELIMITED = (CSV, TSV)
+SHEETS = (*DELIMITED, XLSX)
 COLUMNAR = (ARROW_STREAM, ARROW_FILE, PARQUET)
 
 # What clients send when their user named no type.
@@ -43,12 +47,15 @@ _ALIASES = {
     "text/comma-separated-values": CSV,
     "application/vnd.ms-excel": CSV,  # What browsers on Windows call a .csv file.
     "text/tsv": TSV,
+    "application/vnd.ms-excel.sheet.macroenabled.12": XLSX,
     "application/parquet": PARQUET,
     "application/x-parquet": PARQUET,
 }
 _BY_SUFFIX = {
     "csv": CSV,
     "tsv": TSV,
+    "xlsx": XLSX,
+    "xlsm": XLSX,
     "json": JSON,
     "jsonl": JSON_LINES,
     "ndjson": JSON_LINES,
@@ -59,6 +66,8 @@ _BY_SUFFIX = {
     "arrow": ARROW_FILE,
     "feather": ARROW_FILE,
 }
+_WORKBOOK = re.compile(rb"xl[/\\]workbook\.xml")
+_MOST_WISHES = 64
 _PARAMETER = re.compile(r';\s*([^\s=;]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;]*))')
 
 
@@ -78,6 +87,27 @@ def of_file(name: str | None) -> str:
     return _BY_SUFFIX.get((name or "").rpartition(".")[2].lower(), "")
 
 
+def is_workbook(body: bytes) -> bool:
+    """Whether this is an .xlsx file: a zip archive whose directory, at its end, names a workbook."""
+    return (
+        body.startswith(b"PK\x03\x04") and _WORKBOOK.search(body, max(len(body) - (1 << 20), 0)) is not None
+    )
+
+
+@lru_cache(maxsize=256)
+def qualities(accept: str) -> Mapping[str, float]:
+    """Each type or range that an Accept header names, in its order, with its `q`."""
+    found: dict[str, float] = {}
+    for entry in accept.split(",")[:_MOST_WISHES]:
+        name, parameters = parse_content_type(entry)
+        found.setdefault(name, _quality(parameters.get("q", "1")))
+    return found
+
+
+def files_named(accept: str, families: tuple[str, ...] = ("image/", "audio/")) -> list[str]:
+    return [name for name in qualities(accept) if name.startswith(families)]
+
+
 def negotiate(accept: str, offered: Sequence[str], respell: Callable[[str], str] = str) -> str | None:
     """The offer that the caller likes best, or None if it takes none.
 
@@ -87,9 +117,8 @@ def negotiate(accept: str, offered: Sequence[str], respell: Callable[[str], str]
     if not accept.strip():
         return offered[0] if offered else None
     wishes: dict[str, tuple[float, int]] = {}
-    for position, entry in enumerate(accept.split(",")):
-        name, parameters = parse_content_type(entry)
-        wishes.setdefault(respell(name), (_quality(parameters.get("q", "1")), position))
+    for position, (name, quality) in enumerate(qualities(accept).items()):
+        wishes.setdefault(respell(name), (quality, position))
 
     def liking(offer: str) -> tuple[float, int, int]:
         for vagueness, pattern in enumerate((offer, offer.partition("/")[0] + "/*", "*/*")):

@@ -14,16 +14,18 @@ from .items import ItemDecoder, check_equal_rows
 from .tensors import object_array, show
 
 _MEDIA_KINDS = ("image", "audio", "bytes")
+_ONE_INPUT_TYPES = (media_types.NPY, *media_types.SHEETS, *media_types.COLUMNAR)
 
 
 class NamedInputs(Decoder):
-    """A request's data is a tuple with that of each input, in the model's order."""
+    """A request's data is a tuple with that of each input, in the model's order; None for one left out."""
 
     def __init__(self, specs: Sequence[InputSpec], decoders: Sequence[Decoder], limits: InputLimits) -> None:
         self._specs = {spec.name: spec for spec in specs}
         self._decoders = dict(zip(self._specs, decoders, strict=True))
         self._limits = limits
-        self._listed = ", ".join(map(repr, self._specs))
+        self._listed = ", ".join(f"{spec.name!r}{' (optional)' * spec.optional}" for spec in specs)
+        self._required = [spec.name for spec in specs if not spec.optional]
         self.inline_bytes = min(decoder.inline_bytes for decoder in decoders)
 
     def reader(self, hints: BodyHints) -> Reader:
@@ -32,6 +34,10 @@ class NamedInputs(Decoder):
             return lambda body: self._read_form(body, hints)
         if media_type == media_types.NPZ:
             return self._read_archive
+        if len(self._required) == 1 and media_type in _ONE_INPUT_TYPES:
+            (name,) = self._required
+            read = self._decoders[name].reader(hints)
+            return lambda body: self._combine({name: read(body)})
         try:
             parse = jsonio.value_reader(
                 BodyHints() if media_type == media_types.TEXT else hints, self._limits
@@ -58,15 +64,15 @@ class NamedInputs(Decoder):
         return self._combine(
             {
                 name: _read_field(self._specs[name], decoder, fields[name], hints, self._limits)
-                for name, decoder in self._decoders.items()
+                for name, decoder in self._given(fields)
             }
         )
 
     def from_value(self, value: Any, hints: BodyHints) -> Decoded:
-        if type(value) is list:
+        if type(value) is list and not (value and self._is_bare(value[0])):
             return self.from_rows(value)
-        self._check_object(value, "the body")
-        decoded = {name: decoder.from_value(value[name], hints) for name, decoder in self._decoders.items()}
+        value = self._by_name(value, "the body")
+        decoded = {name: decoder.from_value(value[name], hints) for name, decoder in self._given(value)}
         if not all(part.single for part in decoded.values()):
             # Beside an input with rows, a JSON input's list is its rows too.
             for name, spec in self._specs.items():
@@ -75,32 +81,51 @@ class NamedInputs(Decoder):
         return self._combine(decoded)
 
     def from_rows(self, rows: list[Any]) -> Decoded:
-        for position, row in enumerate(rows):
-            self._check_object(row, f"row {position}")
+        rows = [self._by_name(row, f"row {position}") for position, row in enumerate(rows)]
+        given = self._given(rows[0]) if rows else list(self._decoders.items())
+        if len(self._required) < len(self._specs):
+            for position, row in enumerate(rows):
+                if self._given(row) != given:
+                    raise BadInput(f"row {position} and row 0 differ in which optional inputs they have")
         return self._combine(
-            {name: decoder.from_rows([row[name] for row in rows]) for name, decoder in self._decoders.items()}
+            {name: decoder.from_rows([row[name] for row in rows]) for name, decoder in given}
         )
 
     def from_columns(self, value: Any) -> Decoded:
-        self._check_object(value, "the input")
+        value = self._by_name(value, "the input")
         return self._combine(
-            {name: decoder.from_columns(value[name]) for name, decoder in self._decoders.items()}
+            {name: decoder.from_columns(value[name]) for name, decoder in self._given(value)}
         )
 
     def from_tensors(self, tensors: Mapping[str, NDArray[Any]]) -> Decoded:
         self._check_names(tensors, "the request")
         return self._combine(
-            {name: decoder.from_tensors({name: tensors[name]}) for name, decoder in self._decoders.items()}
+            {name: decoder.from_tensors({name: tensors[name]}) for name, decoder in self._given(tensors)}
         )
 
-    def _check_object(self, value: Any, place: str) -> None:
+    def _given(self, values: Mapping[str, Any]) -> list[tuple[str, Decoder]]:
+        """The inputs to decode: all but the optional ones that are absent or null."""
+        return [
+            (name, decoder)
+            for name, decoder in self._decoders.items()
+            if name in self._required or values.get(name) is not None
+        ]
+
+    def _is_bare(self, value: Any) -> bool:
+        """The one input that a model requires may be sent without its name."""
+        return len(self._required) == 1 and not isinstance(value, dict)
+
+    def _by_name(self, value: Any, place: str) -> dict[str, Any]:
+        if self._is_bare(value):
+            return {self._required[0]: value}
         if not isinstance(value, dict):
             raise BadInput(f"{place} is {show(value)}; expected an object with {self._listed}")
         if value.keys() != self._specs.keys():
             self._check_names(value, place)
+        return value
 
     def _check_names(self, names: Collection[str], place: str) -> None:
-        missing = [f"lacks {name!r}" for name in self._specs if name not in names]
+        missing = [f"lacks {name!r}" for name in self._required if name not in names]
         unknown = [f"has the unknown input {show(name)}" for name in names if name not in self._specs]
         if missing or unknown:
             raise BadInput(
@@ -111,9 +136,9 @@ class NamedInputs(Decoder):
         check_equal_rows({name: part.rows for name, part in decoded.items()})
         parts = list(decoded.values())
         return Decoded(
-            tuple([part.data for part in parts]),
+            tuple([decoded[name].data if name in decoded else None for name in self._specs]),
             parts[0].rows,
-            tuple([part.key for part in parts]),
+            tuple([decoded[name].key if name in decoded else None for name in self._specs]),
             all(part.single for part in parts),
             max(part.length for part in parts),
             sum(part.nbytes for part in parts),
@@ -121,11 +146,11 @@ class NamedInputs(Decoder):
 
     def cut(self, data: Any, start: int, stop: int) -> Any:
         pairs = zip(self._decoders.values(), data, strict=True)
-        return tuple(decoder.cut(part, start, stop) for decoder, part in pairs)
+        return tuple(None if part is None else decoder.cut(part, start, stop) for decoder, part in pairs)
 
     def sample(self) -> tuple[str, Any] | None:
         values = {}
-        for name, decoder in self._decoders.items():
+        for name, decoder in self._given({}):
             sample = decoder.sample()
             if sample is None or sample[0] != media_types.JSON:
                 return (media_types.MULTIPART, None) if self._specs[name].kind in _MEDIA_KINDS else None

@@ -13,12 +13,14 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from . import sparse
 from .contract import InputLimits
 from .errors import BadInput, NotAcceptable, TooLarge
 
 MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_ARCHIVE_ARRAYS = 1024
+SPARSE_NAME = "matrix"
 
 
 def check_size(shape: tuple[int, ...], limits: InputLimits) -> None:
@@ -60,7 +62,7 @@ def read(body: bytes, limits: InputLimits) -> NDArray[Any]:
 
 
 def read_archive(body: bytes, limits: InputLimits) -> dict[str, NDArray[Any]]:
-    """The named arrays of a .npz file."""
+    """The named arrays of a .npz file. A SciPy sparse matrix is one dense array."""
     try:
         with zipfile.ZipFile(io.BytesIO(body)) as archive:
             members = archive.infolist()
@@ -77,11 +79,11 @@ def read_archive(body: bytes, limits: InputLimits) -> dict[str, NDArray[Any]]:
                     raise BadInput("the .npz file is compressed in a way that numpy.savez never uses")
                 with archive.open(member) as stream:
                     arrays[member.filename.removesuffix(".npy")] = read(stream.read(member.file_size), limits)
-            return arrays
     except BadInput:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError, OverflowError):
         raise BadInput("the body is not a whole .npz file; write it with numpy.savez") from None
+    return {SPARSE_NAME: sparse.to_dense(arrays, limits)} if sparse.is_sparse(arrays) else arrays
 
 
 def write(array: NDArray[Any]) -> bytes:

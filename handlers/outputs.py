@@ -8,6 +8,7 @@ from typing import Any, get_origin, get_type_hints
 from msgspec import Struct
 
 from .annotations import array_schema, is_array, item_annotation, unwrap
+from .arrow_frames import is_arrow_frame
 from .results import SOLE_OUTPUT
 
 _DTYPES = {bool: "bool", int: "int64", float: "float64", str: "str", bytes: "bytes"}
@@ -29,7 +30,7 @@ def describe_outputs(annotation: Any) -> tuple[OutputSpec, ...]:
         except (NameError, TypeError):
             fields = dict.fromkeys(getattr(origin, "__annotations__", ()), Any)
         return tuple(_describe(name, field) for name, field in fields.items())
-    if getattr(origin, "__name__", "") == "DataFrame":
+    if getattr(origin, "__name__", "") == "DataFrame" or is_arrow_frame(origin):
         return ()
     return (_describe(SOLE_OUTPUT, annotation),)
 

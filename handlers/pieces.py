@@ -14,7 +14,7 @@ from .items import concat_list
 from .media_types import JSON
 from .replies import ANY_FORMAT, media_as_bytes, render, reply_format
 from .results import JSON_SCALARS, Column, Results, as_list
-from .to_builtins import is_pandas, to_array, to_builtins
+from .to_builtins import has_labels, is_pandas, to_array, to_builtins
 
 _CELL_MODULES = ("datetime", "decimal", "uuid", "pandas")  # Whose values tables write in ways of their own.
 
@@ -56,7 +56,7 @@ def _portable(column: Column, form: ReplyForm) -> Column:
 
 
 def _portable_entry(entry: Any) -> Any:
-    if hasattr(entry, "__array__") and not is_pandas(entry, "DataFrame"):
+    if hasattr(entry, "__array__") and not is_pandas(entry, "DataFrame") and not has_labels(entry):
         array = to_array(entry)
         if array.dtype.kind in "biuf":
             return array.copy()  # A tensor reply keeps its dtype.

@@ -17,7 +17,7 @@ from .errors import BadInput, NotAcceptable
 from .forms import Encoded, ReplyForm
 from .results import JSON_SCALARS, SOLE_OUTPUT, Column, Results, as_list, zip_rows
 from .tensors import from_lists, object_array
-from .to_builtins import is_media, to_array, to_builtins
+from .to_builtins import has_labels, is_media, to_array, to_builtins
 
 ANY_FORMAT = "*/*"  # The caller named none of ours: JSON, or an image or clip as its own file.
 
@@ -37,12 +37,26 @@ _FORMATS = (
 )
 
 
+def _preferred(accept: str) -> str:
+    return media_types.negotiate(accept, (*_FORMATS, *media_types.files_named(accept))) or ANY_FORMAT
+
+
 @lru_cache(maxsize=256)
 def reply_format(accept: str) -> str:
-    named = (media_types.parse_content_type(entry)[0] for entry in accept.split(",")[:32])
-    files = [name for name in named if name.startswith(("image/", "audio/"))]
-    chosen = media_types.negotiate(accept, (*_FORMATS, *files))
-    return ANY_FORMAT if chosen is None or chosen in files else chosen
+    chosen = _preferred(accept)
+    return chosen if chosen in _FORMATS else ANY_FORMAT
+
+
+def wants_file(accept: str) -> bool:
+    """Whether the caller likes an image, a clip or raw bytes best."""
+    chosen = _preferred(accept)
+    return chosen == media_types.OCTET_STREAM or chosen not in _FORMATS
+
+
+@lru_cache(maxsize=256)
+def names_audio(accept: str) -> bool:
+    """If so, clips inside the reply take that format."""
+    return bool(media_types.files_named(accept, ("audio/",)))
 
 
 def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels: Sequence[Any] | None) -> Any:
@@ -50,9 +64,7 @@ def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels:
         try:
             return _native(results, rows, single, form, labels)
         except NotAcceptable:
-            if media_types.JSON not in form.accept or not media_types.negotiate(
-                form.accept, [media_types.JSON]
-            ):
+            if not media_types.qualities(form.accept).get(media_types.JSON):
                 raise
             return _native(
                 results, rows, single, msgspec.structs.replace(form, accept=media_types.JSON), labels
@@ -121,7 +133,7 @@ def _native(
         return encode_media(value, form.accept)
     if media_type == media_types.OCTET_STREAM and isinstance(value, bytes):
         return Encoded(bytes(value), media_type)
-    if "audio/" in form.accept:
+    if names_audio(form.accept):
         from .media.writing import with_clips_as_files
 
         value = with_clips_as_files(value, form.accept)
@@ -135,7 +147,7 @@ def _regular_array(column: Column) -> NDArray[Any] | None:
     types = set(map(type, column))
     if types == {str}:
         return object_array(column)
-    if types.isdisjoint(JSON_SCALARS) and all(hasattr(entry, "__array__") for entry in column):
+    if types.isdisjoint(JSON_SCALARS) and all(map(_is_tensor, column)):
         arrays = [to_array(entry) for entry in column]
         if len({(array.dtype, array.shape) for array in arrays}) == 1 and arrays[0].dtype.kind in "biuf":
             return np.stack(arrays)
@@ -144,6 +156,10 @@ def _regular_array(column: Column) -> NDArray[Any] | None:
         return from_lists(values, None, SOLE_OUTPUT, NO_LIMITS)
     except BadInput:
         return None
+
+
+def _is_tensor(entry: Any) -> bool:
+    return type(entry) is np.ndarray or (hasattr(entry, "__array__") and not has_labels(entry))
 
 
 def media_as_bytes(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .arrow_frames import column_to_list, is_arrow_column, is_arrow_frame, to_pandas
 from .errors import BadInput, BadResult
 from .to_builtins import array_to_list, is_media, is_pandas, to_array
 
@@ -29,6 +30,11 @@ def match_rows(result: Any, rows: int, source: Any = None, shared: bool = False)
             result = dict(zip(_field_names(result), result, strict=True))
         if isinstance(result, Mapping):
             return _named_columns(result, rows, source, shared)
+        if isinstance(result, tuple) and _may_be_outputs(result, rows):
+            raise BadResult(
+                f"the model returned a tuple of {len(result)} sequences for {rows} rows, which may be rows "
+                "or outputs; return a list of rows, or a dict of named outputs"
+            )
     elif type(result) is np.ndarray and result.dtype.names:
         return _named_columns({name: result[name] for name in result.dtype.names}, rows, source, shared)
     return _column(result, "the model returned", rows, source, shared)
@@ -54,19 +60,16 @@ def _named_columns(result: Mapping[Any, Any], rows: int, source: Any, shared: bo
 
 def _column(value: Any, subject: str, rows: int, source: Any, shared: bool) -> Any:
     kind = type(value)
-    is_table = kind is not list and kind is not np.ndarray and is_pandas(value, "DataFrame", "Series")
-    if kind is not list and kind is not np.ndarray and not is_table:
-        value = _sequence(value, subject, rows)
+    is_table = False
+    if kind is not list and kind is not np.ndarray:
+        value = to_pandas(value) if is_arrow_frame(value) else value
+        is_table = is_pandas(value, "DataFrame", "Series")
+        value = value if is_table else _sequence(value, subject, rows)
     if isinstance(value, np.ndarray) and value.ndim == 0:
         raise BadResult(f"{subject} 1 scalar for {rows} rows; expected one entry a row")
     if len(value) != rows:
         shape = f" (shape {list(value.shape)})" if isinstance(value, np.ndarray) else ""
         raise BadResult(f"{subject} {len(value)} entries{shape} for {rows} rows; expected one entry a row")
-    if kind is tuple and shared and all(_is_batch(entry, rows) for entry in value):
-        raise BadResult(
-            f"{subject} a tuple of {rows} sequences for {rows} rows, which may be rows or outputs; "
-            "return a list of rows, or a dict of named outputs"
-        )
     if source is not None and (is_table or shared):
         from . import alignment
 
@@ -83,6 +86,8 @@ def _sequence(value: Any, subject: str, rows: int) -> Column:
     if not isinstance(value, str | bytes | bytearray) and not is_media(value):
         if is_pandas(value, "Index") or type(value).__module__.startswith("pandas."):
             return list(value)
+        if is_arrow_column(value):
+            return _arrow_column(value)
         if hasattr(value, "__array__") or hasattr(value, "toarray"):
             return to_array(value)
         if isinstance(value, Sequence | Iterator):
@@ -92,10 +97,28 @@ def _sequence(value: Any, subject: str, rows: int) -> Column:
     raise BadResult(f"{subject} {found}{size} for {rows} rows; expected a list or array with one entry a row")
 
 
-def _is_batch(entry: Any, rows: int) -> bool:
-    return (
-        len(entry) == rows if isinstance(entry, list) else tuple(getattr(entry, "shape", ()))[:1] == (rows,)
-    )
+def _arrow_column(column: Any) -> Column:
+    """NumPy keeps the type of numbers, but would lose a struct's names, and round integers beside a null."""
+    values = column_to_list(column)
+    types = set(map(type, values))
+    if types <= {int, float, bool}:
+        return to_array(column)
+    if types == {list} and (array := to_array(column)).dtype.kind in "biuf" and array.tolist() == values:
+        return array
+    return values
+
+
+def _may_be_outputs(result: tuple[Any, ...], rows: int) -> bool:
+    """Whether a tuple can be read as `labels, scores`: each sequence in it has an entry for each row."""
+    if any(isinstance(entry, BaseException) for entry in result):
+        return False
+    return {_length(entry) for entry in result} - {None} == {rows}
+
+
+def _length(entry: Any) -> int | None:
+    if isinstance(entry, list | tuple) or is_arrow_column(entry):
+        return len(entry)
+    return next(iter(getattr(entry, "shape", ())), None)
 
 
 def _series_column(series: Any) -> Column:

@@ -12,6 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from .arrow_frames import column_to_list, is_arrow_column, is_arrow_frame, to_pandas
+
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _NUMBER_CODES = "?bBhHiIlLqQefd"
 
@@ -20,6 +22,14 @@ def is_pandas(value: Any, *class_names: str) -> bool:
     """`isinstance`, without being the one to import pandas."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, tuple(getattr(pandas, name, ()) for name in class_names))
+
+
+def has_labels(value: Any) -> bool:
+    """Whether one row's result has names, which an array of its values would lose."""
+    if not is_pandas(value, "Series"):
+        return is_arrow_frame(value)
+    index = value.index
+    return not (is_pandas(index, "RangeIndex") and index.step == 1 and index.name is None)
 
 
 def is_media(value: Any) -> bool:
@@ -79,10 +89,18 @@ def simplify(value: Any) -> Any:
         return media_to_base64(value)
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
+    if is_arrow_frame(value):
+        value = to_pandas(value)
     if is_pandas(value, "DataFrame"):
         from .tables.writing import records
 
         return records(value)
+    if has_labels(value):
+        from .tables.writing import labelled_values
+
+        return labelled_values(value)
+    if is_arrow_column(value):
+        return column_to_list(value)
     if is_pandas(value, "Series", "Index", "Categorical"):
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time):

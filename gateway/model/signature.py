@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 
 from msgspec import Struct
 
+from carpool.handlers.annotations import is_array, optional_array, unwrap
 from carpool.handlers.batch import OutputSpec, describe_outputs
 from carpool.handlers.contract import InputSpec
 from carpool.handlers.inputs import describe_inputs
@@ -49,14 +50,18 @@ def read_signature(model: Callable[..., Any]) -> tuple[Signature, Annotations]:
             raise StartupError(f"a model cannot take *{name}: give each input a parameter of its own")
         elif parameter.kind is not parameter.KEYWORD_ONLY:
             missing = parameter.annotation is parameter.empty
-            if parameter.default is not parameter.empty and annotations.inputs:
+            annotation = parameter.annotation
+            if parameter.default is None and annotations.inputs and is_array(unwrap(annotation)[0]):
+                annotation = annotation | None
+            is_optional = parameter.default is None and optional_array(annotation) is not None
+            if parameter.default is not parameter.empty and annotations.inputs and not is_optional:
                 raise StartupError(f"{name} has a default, so it is a request parameter: put '*,' before it")
             if _library(parameter.annotation) in _FROM_NUMPY:
                 convert = _FROM_NUMPY[_library(parameter.annotation)]
                 raise StartupError(
                     f"annotate {name} as np.ndarray, and begin with {name} = {convert}({name})"
                 )
-            annotations.inputs[name] = list if missing else parameter.annotation
+            annotations.inputs[name] = list if missing else annotation
         elif _is_context(parameter.annotation):
             context = name
         else:

@@ -54,7 +54,8 @@ def row_schema(model: ModelDescription) -> Schema:
     fields = {spec.name: value_schema(spec) for spec in model.signature.inputs}
     if len(fields) == 1:
         return next(iter(fields.values()))
-    return {"type": "object", "required": list(fields), "properties": fields}
+    required = [spec.name for spec in model.signature.inputs if not spec.optional]
+    return {"type": "object", "required": required, "properties": fields}
 
 
 def value_schema(spec: InputSpec) -> Schema:

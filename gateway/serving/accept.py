@@ -65,7 +65,10 @@ def accept(
         job = new_job(models, served, responder, inference, arrival, len(body))
     except Exception as error:
         return refuse(models, named, responder, failure_of(error), options, arrival)
-    served.batcher.submit(job)
+    if job.rows:
+        served.batcher.submit(job)
+    else:
+        job.succeed_empty()
     return job
 
 
@@ -110,7 +113,10 @@ async def _decode(models: Models, job: Job, parser: Parser, body: bytes) -> None
     except Exception as error:
         job.fail(failure_of(error))
     else:
-        served.batcher.submit(job)
+        if job.rows:
+            served.batcher.submit(job)
+        else:
+            job.succeed_empty()
     finally:
         job.decoding = None
 

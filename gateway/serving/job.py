@@ -11,6 +11,7 @@ import anyio.to_thread
 from msgspec import structs
 
 from carpool.batching.ticket import Cause, Failure, Parts, Ticket, Timing
+from carpool.handlers.batch import empty_result
 from carpool.handlers.errors import TooLarge
 
 from ..errors import Failed
@@ -76,6 +77,15 @@ class Job(Ticket, eq=False):
             ended = Ended(self.options, 200, arrival, served.description, self.rows, timing)
             for observer in observers:
                 observer(ended)
+
+    def succeed_empty(self) -> None:
+        """Answer a table with no rows, which no call of the model's is needed for."""
+        try:
+            result = empty_result(self.inference.form)
+        except Exception as error:
+            self.fail(_failure_in_reply(error))
+        else:
+            self.succeed(result, Timing(0, self.arrival, self.arrival))
 
     def emit(self, chunk: Any, start: int = 0) -> None:
         assert self.served is not None and self.responder is not None

@@ -8,6 +8,17 @@ from PIL import Image
 from ..errors import BadInput
 
 _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags.
+_PNG_DEPTH = 24  # The byte of the file that holds the bits of a sample.
+
+
+def scale_png_transparency(image: Image.Image, content: bytes) -> None:
+    """Pillow brings a PNG's samples to 8 bits, but leaves its transparent value at the file's depth."""
+    clear, depth = image.info.get("transparency"), content[_PNG_DEPTH]
+    if image.mode == "L" and isinstance(clear, int) and depth < 8:
+        white = (1 << depth) - 1
+        image.info["transparency"] = (clear & white) * 255 // white
+    elif image.mode == "RGB" and isinstance(clear, tuple) and depth == 16:
+        image.info["transparency"] = tuple(sample >> 8 for sample in clear)
 
 
 def in_mode(image: Image.Image, mode: str) -> Image.Image:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from ..contract import Decoded, InputLimits, InputSpec
 from ..errors import BadInput, TooLarge, UnsupportedMedia
-from .colour import in_mode
+from .colour import in_mode, scale_png_transparency
 from .files import Budget, FileDecoder, numbers
 from .schema import CHANNELS
 
@@ -70,6 +70,8 @@ class ImageDecoder(FileDecoder):
         try:
             image = reader(io.BytesIO(content))
             self._admit(image.size, budget)
+            if name == "png":
+                scale_png_transparency(image, content)
             if self._size and name == "jpeg":
                 width, height = self._size[:: -1 if _orientation(image) > 4 else 1]
                 image.draft(None, (width * _DRAFT_MARGIN, height * _DRAFT_MARGIN))

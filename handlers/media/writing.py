@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import BadResult, NotAcceptable
 from ..forms import Encoded
-from ..media_types import negotiate
+from ..media_types import negotiate, qualities
 from .schema import IMAGE_FORMATS, Audio
 
 _AUDIO_TYPES = {
@@ -76,7 +76,7 @@ def _choose(accept: str, family: str, defaults: list[str]) -> str:
     offered = [f"{family}/{name}" for name in (*defaults, *known)]
     chosen = negotiate(accept, offered, _respell)
     # A caller that takes something else, such as JSON, leaves the file's format to us.
-    if chosen is None and any(not entry.strip().lower().startswith(family) for entry in accept.split(",")):
+    if chosen is None and any(not name.startswith(family) for name in qualities(accept)):
         chosen = negotiate(f"{accept}, */*", offered, _respell)
     if chosen is None:
         raise NotAcceptable(f"the result can be sent as {', '.join(known.values())}, not {accept[:100]!r}")

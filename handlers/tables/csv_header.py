@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..errors import BadInput
+from .csv_sections import refuse_table_above
 from .csv_text import NO_SEPARATOR, first_records, records
 from .layout import Declared, listed
-from .names import loose, places
+from .names import loose, places, words
 from .numbers import NumberStyle, decimal_marks, is_missing, is_number
+from .times import is_date_or_time
 
 HEAD_RECORDS = 100
 TRUTHS = {"true": True, "false": False}
 _SEPARATORS = ("\t", ";", ",", "|")  # In a tie the first wins: cells hold commas more often than tabs.
 _SEP_LINE = re.compile(r'"?sep=([^\w\r\n"])"?[,;\t]*(?:\r\n|\n|\r)', re.IGNORECASE)
+# An amount or a share, an e-mail or web address, a UUID.
+_NO_NAME = re.compile(
+    r"-?[$\u20ac\xa3\xa5] ?[0-9.,]+|-?[0-9.,]+ ?[%$\u20ac\xa3\xa5]|[\w.+-]+@[\w-]+\.[\w.-]+|https?://\S+"
+    r"|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+)
 _MARKS = {"point": ".", "comma": ","}
 _FIX = "say which by adding ;decimal=point or ;decimal=comma to the Content-Type"
 
@@ -72,6 +79,8 @@ def find_header(
             _check_is_header(rows, found[1])
     separator, place = found
     first_line, names, position = readings[separator][place]
+    above = [cells for _, cells, _ in readings[separator][:place]]
+    refuse_table_above(above, names, first_line, declared is not None)
     line = first_line + 1 + sum(name.count("\n") for name in names)
     sample = [cells for _, cells, _ in readings[separator][place + 1 :]]
     if len(names) == 1:
@@ -79,7 +88,8 @@ def find_header(
             cells for _, cells, _ in first_records(head, NO_SEPARATOR, position, line, HEAD_RECORDS) if cells
         ]
         # With one column, a comma in a line belongs to the cell, unless this may be a title.
-        if (
+        only_ends_rows = bool(sample) and all(row[1:] == [""] for row in sample)
+        if not only_ends_rows and (
             declared is not None
             or all(len(row) == 1 for row in sample)
             or all(is_number(row[0]) for row in whole)
@@ -90,14 +100,21 @@ def find_header(
 
 def _by_names(readings: dict[str, list[_Record]], declared: Declared) -> tuple[str, int] | None:
     """The first record that holds every declared name."""
-    wanted = {loose(name) for name, _ in declared}
+    matches = [_by_spelling(readings, declared, spelling) for spelling in (loose, words)]
+    return min(filter(None, matches), key=lambda match: match[1], default=None)
+
+
+def _by_spelling(
+    readings: dict[str, list[_Record]], declared: Declared, spelling: Callable[[str], str]
+) -> tuple[str, int] | None:
+    wanted = {spelling(name) for name, _ in declared}
     for place in range(HEAD_RECORDS):
         matches = [
             separator
             for separator, rows in readings.items()
             if place < len(rows)
             and len(rows[place][1]) >= len(wanted)
-            and wanted <= set(map(loose, rows[place][1]))
+            and wanted <= set(map(spelling, rows[place][1]))
         ]
         if matches:
             return matches[0], place
@@ -113,6 +130,8 @@ def _explain_missing(record: _Record, declared: Declared) -> None:
 
 def _is_data(cells: list[str], declared: Declared) -> bool:
     """Whether a first row can only be values: numbers wherever the declared columns may hold numbers."""
+    if len(cells) == len(declared) + 1 and not cells[-1]:  # The line ends in a separator.
+        cells = cells[:-1]
     if len(cells) != len(declared) or (len(cells) > 1 and _counts_from_zero(cells)):
         return False
     numeric = [
@@ -154,7 +173,7 @@ def _regularity(rows: list[_Record]) -> tuple[bool, bool, int, bool, int]:
     """Orders separators: best is one that cuts a header and all rows below it into equally many cells."""
     place = _first_header(rows)
     width = len(rows[place][1])
-    regular = all(len(cells) == width for _, cells, _ in rows[place:])
+    regular = all(len(cells) >= width and not any(cells[width:]) for _, cells, _ in rows[place:])
     return (
         width > 1,
         regular and len(rows) > place + 1,
@@ -202,6 +221,7 @@ def _numbers_below(cells: list[str], below: list[list[str]]) -> list[int]:
 def _check_is_header(rows: list[_Record], place: int) -> None:
     """With no declared names to look for, refuses a file whose header could be another row."""
     line, names, _ = rows[place]
+    names = names[:-1] if len(names) > 1 and not names[-1] else names
     numbers = [name for name in names if is_number(name)]
     if (
         numbers
@@ -212,17 +232,41 @@ def _check_is_header(rows: list[_Record], place: int) -> None:
             f"line {line} holds numbers ({listed(numbers)}) where the column names should be; add a header, "
             "or add ;header=absent or ;header=present to the Content-Type"
         )
+    if values := _values_among(names, [cells for _, cells, _ in rows[place + 1 :]]):
+        raise BadInput(
+            f"line {line} holds values ({listed(values)}) where the column names should be; add a header, "
+            "or add ;header=absent or ;header=present to the Content-Type"
+        )
     for later in range(place + 1, min(place + 8, len(rows) - 1)):
         line, cells, _ = rows[later]
         after_gap = line > rows[later - 1][0] + 1 or not any(rows[later - 1][1])
         if (later > place + 1 and not after_gap) or any(map(is_number, cells)):
             continue
         below = [row for _, row, _ in rows[later + 1 :]]
-        if words := [cells[column] for column in _numbers_below(cells, below)]:
+        if units := [cells[column] for column in _numbers_below(cells, below)]:
             raise BadInput(
-                f"line {line} has {listed(words)} above columns of numbers, like units or a second header; "
+                f"line {line} has {listed(units)} above columns of numbers, like units or a second header; "
                 "keep one header row, or add ;header=present to the Content-Type if this line is data"
             )
+
+
+def _values_among(names: list[str], below: list[list[str]]) -> list[str]:
+    """The names that are values like those under them. A date may well head a column of numbers."""
+    if all(map(is_missing, names)):
+        return names
+    values = []
+    for column, name in enumerate(names):
+        cells = [row[column] for row in below if column < len(row) and not is_missing(row[column])]
+        for is_kind in (is_date_or_time, _is_truth, _NO_NAME.fullmatch):
+            if is_kind(name) and all(map(is_kind, cells)):
+                values.append(name)
+        if name.lower() == "nan" and all(map(is_number, cells)):
+            values.append(name)
+    return values
+
+
+def _is_truth(cell: str) -> bool:
+    return cell.lower() in TRUTHS
 
 
 def _style(separator: str, sample: list[list[str]], decimal: str) -> NumberStyle:

@@ -1,4 +1,4 @@
-"""Reads CSV and TSV as spreadsheets and people save them."""
+"""Reads CSV, TSV and sheets as spreadsheets and people save them."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ import numpy as np
 from ..charsets import as_utf8
 from ..contract import InputLimits
 from ..errors import BadInput, TooLarge
+from ..media_types import is_workbook
 from .csv_bulk import read_bulk
 from .csv_header import Header, find_header
+from .csv_sections import ONE_TABLE, has_gap, repeated_header, second_header
 from .csv_text import records, refuse_binary
 from .layout import BadCell, Declared, check_growth, check_size, shown
 from .names import loose, places
@@ -39,6 +41,11 @@ def read_csv(
     matrix: bool = False,
     as_text: Sequence[str] = (),
 ) -> T:
+    if is_workbook(body):
+        from .xlsx import sheet_as_csv
+
+        body = sheet_as_csv(body, parameters, declared, limits)
+        parameters = {"header": parameters.get("header", "")}
     refuse_binary(body)
     body = as_utf8(body, parameters.get("charset"))
     if body.endswith(b"\x1a"):  # The end-of-file mark of DOS.
@@ -48,6 +55,8 @@ def read_csv(
     head = _head(body)
     header = find_header(head, parameters, declared, matrix)
     width = len(header.names or header.sample[0])
+    if header.names is None and declared is not None and width == len(declared) + 1:
+        width -= not any(row[-1] for row in header.sample)  # Every line ends in a separator.
     kept = list(range(width))
     types: Sequence[str | None] = [None] * width
     if declared is not None:
@@ -59,16 +68,22 @@ def read_csv(
     start = len(head[: header.position].encode())
     if matrix:
         _refuse_empty_rows(body, start, header, width)
-    if len(body) > BULK_BYTES:
+    if len(body) > BULK_BYTES and width == len(header.names or header.sample[0]):
         columns = read_bulk(body, start, header, dict(zip(kept, types, strict=True)), limits)
-        if columns is not None:
+        has_text = columns is not None and list in map(type, columns)
+        if columns is not None and not (has_text and has_gap(body, start, header.separator)):
             try:
                 return finish(_table(columns, kept, header, None))
             except TooLarge:
                 raise
             except BadInput:
                 pass  # Read it again, for a message that names the line.
-    cells, lines = _read_cells(body[start:].decode(), header, width, limits)
+    cells, lines, gaps = _read_cells(body[start:].decode(), header, width, limits)
+    if header.names and (row := second_header(cells, header.names, gaps)) is not None:
+        raise BadInput(
+            f"line {lines[row]} looks like the header of a second table; {ONE_TABLE}, "
+            "or remove the blank line above it if it is a row"
+        )
     return finish(_table(cells, kept, header, lines))
 
 
@@ -93,11 +108,12 @@ def _head(body: bytes) -> str:
 
 def _read_cells(
     text: str, header: Header, width: int, limits: InputLimits
-) -> tuple[list[Any], Sequence[int]]:
+) -> tuple[list[Any], Sequence[int], Sequence[int]]:
+    """The columns, the line of each row, and the rows that follow a blank line."""
     names = header.names or []
     needed = max((place + 1 for place, name in enumerate(names) if name), default=width)
     columns: list[list[str]] = [[] for _ in range(width)]
-    lines = array("q")
+    lines, gaps = array("q"), array("q")
     cells: list[str] = []
 
     def flush() -> None:
@@ -110,6 +126,8 @@ def _read_cells(
     for line, row, _ in records(text, header.separator, line=header.line):
         if len(row) != width:
             if not row:
+                if lines and (not gaps or gaps[-1] != len(lines)):
+                    gaps.append(len(lines))
                 continue
             if len(row) < needed or any(row[width:]):
                 raise _ragged(len(lines) + 1, line, row, header, width)
@@ -119,7 +137,7 @@ def _read_cells(
         if len(cells) > 1 << 15:
             flush()
     flush()
-    return columns, lines
+    return columns, lines, gaps
 
 
 def _ragged(number: int, line: int, row: list[str], header: Header, width: int) -> BadInput:
@@ -142,8 +160,8 @@ def _table(columns: list[Any], kept: list[int], header: Header, lines: Sequence[
         raise BadInput(f"{where(rows - 1)} holds the totals of the rows above it; remove that row")
     names, index = header.names, None
     if names is not None:
-        if (row := _repeated_header(columns, names)) is not None:
-            raise BadInput(f"{where(row)} repeats the header; send one table at a time")
+        if (row := repeated_header(columns, names)) is not None:
+            raise BadInput(f"{where(row)} repeats the header; {ONE_TABLE}")
         if not names[0] and any(columns[0]):  # How pandas and R write an index.
             index = [int(label) if _is_count(label) else label for label in columns[0]]
         for place in kept:
@@ -161,15 +179,6 @@ def _table(columns: list[Any], kept: list[int], header: Header, lines: Sequence[
 
 def _is_count(label: str) -> bool:
     return label.isascii() and label.isdigit() and len(label) < 19 and (label == "0" or label[0] != "0")
-
-
-def _repeated_header(columns: list[Any], names: list[str]) -> int | None:
-    if len(names) < 2 or any(type(column) is not list for column in columns) or names[1] not in columns[1]:
-        return None
-    for row, cell in enumerate(columns[1]):
-        if cell == names[1] and [column[row].lstrip("\ufeff") for column in columns] == names:
-            return row
-    return None
 
 
 def _ends_with_totals(columns: list[Any], style: NumberStyle) -> bool:

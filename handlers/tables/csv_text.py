@@ -19,7 +19,10 @@ _PLAIN_LINE = re.compile(r'([^\r\n"]*+)(?:\r\n|\n|\r|\Z)')
 
 def refuse_binary(body: bytes) -> None:
     if body.startswith(_WORKBOOKS):
-        raise UnsupportedMedia("the body is an Excel workbook or a zip archive; save the sheet as CSV")
+        raise UnsupportedMedia(
+            "the body is a zip archive, or a workbook that is old, locked, cut short or of another kind; "
+            "save the sheet as CSV or .xlsx"
+        )
     if body.startswith(b"\x1f\x8b"):
         raise UnsupportedMedia("the file is compressed; send it as the body, with Content-Encoding: gzip")
     if body.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):

@@ -14,8 +14,9 @@ import numpy as np
 
 from .. import jsonio, media_types, multipart, npy
 from ..contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Orient, Reader
-from ..errors import BadInput, UnsupportedMedia
+from ..errors import BadInput, NoRows, UnsupportedMedia
 from . import arrow
+from .arrow_types import settled
 from .csv_reading import read_csv
 from .layout import BadCell, Rows, check_size, cut, layout_from, listed, pack, shown
 from .names import check_names, places
@@ -38,11 +39,12 @@ class FrameDecoder(Decoder):
         self._names = None if spec.columns is None else [name for name, _ in spec.columns]
         self._shaper = Shaper(spec.name, self._names, limits)
         self._rows = RowFastPath(spec.columns, limits)
+        self._for_arrow = bool(spec.options.get("arrow"))
         self._has_decimals = any(name == "decimal" for _, name in spec.columns or ())
 
     def reader(self, hints: BodyHints) -> Reader:
         media_type, parameters = media_types.parse_content_type(hints.content_type)
-        if media_type in media_types.DELIMITED:
+        if media_type in media_types.SHEETS:
             return partial(self._read_csv, parameters=parameters)
         if media_type in media_types.COLUMNAR:
             return self._read_arrow
@@ -58,7 +60,8 @@ class FrameDecoder(Decoder):
         if not jsonio.is_json(media_type) and media_type not in (media_types.JSON_LINES, media_types.MSGPACK):
             raise UnsupportedMedia(
                 f"this model takes a table, and cannot read Content-Type {shown(media_type)}; send "
-                f"{media_types.JSON}, {media_types.CSV}, JSON Lines, MessagePack, Arrow, Parquet or .npy"
+                f"{media_types.JSON}, {media_types.CSV}, .xlsx, JSON Lines, MessagePack, Arrow, Parquet "
+                "or .npy"
             )
         plain = jsonio.is_json(media_type) and parameters.get("charset", "utf-8").lower().startswith("utf")
         return self._with_shortcut(self._value_reader(hints)) if plain else self._value_reader(hints)
@@ -142,7 +145,11 @@ class FrameDecoder(Decoder):
         return read_csv(body, parameters, self._declared, self._limits, self._finish, as_text=self._as_text)
 
     def _read_arrow(self, body: bytes) -> Decoded:
-        return self._finish(arrow.read_table(body, self._names, self._limits))
+        table = arrow.read_table(body, self._names, self._limits)
+        if not table.rows:
+            self._select(table)  # Its columns must be right all the same.
+            raise NoRows("the table has no rows")
+        return self._finish(table)
 
     def _read_numpy(self, body: bytes) -> Decoded:
         if body.startswith(npy.ZIP_MAGIC):
@@ -156,7 +163,7 @@ class FrameDecoder(Decoder):
             return self._read_arrow(body)
         if _STARTS_AS_JSON.match(body):
             return read_json(body)
-        if b"\n" in body or b"\r" in body or "header" in parameters:
+        if body.startswith(npy.ZIP_MAGIC) or b"\n" in body or b"\r" in body or "header" in parameters:
             return self._read_csv(body, parameters)
         try:
             return read_json(body)
@@ -198,6 +205,8 @@ class FrameDecoder(Decoder):
                 columns.append(to_column(source, self._declared[place][1] if self._declared else None))
             except BadCell as error:
                 raise BadInput(f"{table.place(error.row)}, column {shown(names[place])}: {error}") from None
+        if self._for_arrow:
+            columns = list(map(settled, columns, names))
         return pack(names, columns, table.labels, table.single)
 
 

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..arrow_frames import require_pyarrow
 from ..contract import Joiner
+from .arrow_types import arrow_type
 from .layout import Layout, Rows, layout_from, packed_dtype
 from .schema import CATEGORY, NULLABLE, categories_of
 
@@ -50,6 +52,51 @@ class SeriesJoiner(FrameJoiner):
     def join(self, datas: Sequence[Rows]) -> Any:
         (array,) = _arrays(layout_from(datas[0][0]), datas)
         return pd.Series(array, dtype=array.dtype, name=self._name, copy=False)
+
+
+class ArrowJoiner(FrameJoiner):
+    """For a class with the Arrow interface, such as a Polars frame or series, or a pyarrow table."""
+
+    def __init__(self, kind: Any, series_name: str | None = None) -> None:
+        self._pyarrow = require_pyarrow()
+        self._kind, self._series_name = kind, series_name
+
+    def join(self, datas: Sequence[Rows]) -> Any:
+        pa, layout = self._pyarrow, layout_from(datas[0][0])
+        columns = [
+            pa.array(array, arrow_type(type_name), from_pandas=True)
+            for array, type_name in zip(_arrays(layout, datas), layout.types, strict=True)
+        ]
+        names = [self._series_name] if self._series_name else list(map(str, layout.names))
+        return self._convert(pa.table(columns, names))
+
+    def _convert(self, table: Any) -> Any:
+        pa, kind = self._pyarrow, self._kind
+        if kind.__module__.startswith("polars."):
+            frame = _to_polars(pa, table)
+            if self._series_name:
+                return frame.to_series()
+            return frame.lazy() if hasattr(kind, "collect") else frame
+        if kind is pa.Table:
+            return table
+        if kind is pa.RecordBatch:
+            return table.combine_chunks().to_batches()[0]
+        return getattr(kind, "from_arrow", kind)(table)
+
+
+def _to_polars(pa: Any, table: Any) -> Any:
+    """Categories become an Enum, because the codes of a Categorical depend on what the process has seen."""
+    import polars as pl
+
+    columns = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if not pa.types.is_dictionary(column.type):
+            columns.append(pl.Series(name, column))
+            continue
+        categories = column.chunk(0).dictionary.to_pylist()
+        series = pl.Series(name, column.cast(column.type.value_type))
+        columns.append(series.cast(pl.Enum(categories)) if series.dtype == pl.String else series)
+    return pl.DataFrame(columns)
 
 
 def _names(layout: Layout) -> pd.Index[Any]:

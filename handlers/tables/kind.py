@@ -7,6 +7,7 @@ import typing
 from typing import Any
 
 from ..annotations import unwrap
+from ..arrow_frames import takes_arrow
 from ..contract import Decoder, InputLimits, InputSpec, Joiner
 from .decoding import FrameDecoder, SeriesDecoder
 from .schema import Columns, type_name
@@ -18,9 +19,12 @@ def describe(name: str, annotation: Any) -> InputSpec | None:
     base, extras = unwrap(annotation)
     schemas = [extra for extra in extras if isinstance(extra, Columns)]
     origin = typing.get_origin(base) or base
-    if pandas is None or not (origin is pandas.DataFrame or origin is pandas.Series):
+    is_arrow = takes_arrow(origin)
+    if not is_arrow and (pandas is None or not (origin is pandas.DataFrame or origin is pandas.Series)):
         if schemas:
-            raise TypeError(f"parameter {name!r}: Columns goes on pd.DataFrame or pd.Series, not {base!r}")
+            raise TypeError(
+                f"parameter {name!r}: Columns goes on pd.DataFrame, pd.Series or their kin, not {base!r}"
+            )
         return None
     if len(schemas) > 1:
         raise TypeError(f"parameter {name!r} has more than one Columns")
@@ -30,13 +34,14 @@ def describe(name: str, annotation: Any) -> InputSpec | None:
                 f"parameter {name!r}: {type(extra).__name__} does not apply to a table; use Columns"
             )
     columns = schemas[0].columns if schemas else None
-    if origin is pandas.DataFrame:
-        return InputSpec(name, "frame", columns=columns)
+    options = {"arrow": True} if is_arrow else {}
+    if origin.__name__ != "Series":
+        return InputSpec(name, "frame", columns=columns, options=options)
     if columns is not None and len(columns) > 1:
         raise TypeError(f"parameter {name!r}: a Series has one column, but Columns declares {len(columns)}")
     if columns is None and typing.get_args(base):
         columns = ((name, type_name(typing.get_args(base)[0])),)
-    return InputSpec(name, "series", columns=columns)
+    return InputSpec(name, "series", columns=columns, options=options)
 
 
 def decoder(spec: InputSpec, limits: InputLimits) -> Decoder:
@@ -44,8 +49,11 @@ def decoder(spec: InputSpec, limits: InputLimits) -> Decoder:
 
 
 def joiner(spec: InputSpec, annotation: Any) -> Joiner:
-    from .joining import FrameJoiner, SeriesJoiner  # Imports pandas, which the front does without.
+    from .joining import ArrowJoiner, FrameJoiner, SeriesJoiner  # pandas, which the front does without.
 
+    if spec.options.get("arrow"):
+        name = spec.columns[0][0] if spec.columns else spec.name
+        return ArrowJoiner(unwrap(annotation)[0], name if spec.kind == "series" else None)
     if spec.kind == "series":
         return SeriesJoiner(spec.columns[0][0] if spec.columns else None)
     return FrameJoiner()

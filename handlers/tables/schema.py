@@ -40,6 +40,10 @@ _ALIASES: dict[Any, str] = {
     "Float32": "float32",
     "Float64": "float64",
     "string": "str",
+    "String": "str",  # This and the next three are Polars' types.
+    "Boolean": "boolean",
+    "Date": "date",
+    "Datetime": "datetime64[us]",
     "string[python]": "str",
     "string[pyarrow]": "str",
     "datetime": "datetime64[us]",

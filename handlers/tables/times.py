@@ -25,6 +25,7 @@ _DATE = re.compile(
     r"(?::(?P<seconds>[0-9]{2})(?:[.,](?P<fraction>[0-9]+))?)?"
     r"\s?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|[+-][0-9]{2}(?::?[0-9]{2})?)?)?"
 )
+_CLOCK = re.compile(r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)?\s?([ap]m)? ?(z|[+-][0-9:]{2,5})?")
 _ISO_SHAPES = re.compile(r"0000-00-00([T ]00:00(:00(\.0{1,6})?)?)?,")
 _AS_ZEROS = str.maketrans("123456789", "0" * 9)
 _FIX = "write it as 2024-01-31 or 2024-01-31T09:30:00"
@@ -35,6 +36,14 @@ class Instants(NamedTuple):
 
     utc: Any  # A datetime64 array.
     zone: str
+
+
+def is_date_or_time(cell: str) -> bool:
+    """By its shape alone."""
+    cell = cell.lower()
+    if match := _DATE.fullmatch(cell):
+        return all(part.isdigit() or part in _MONTHS for part in (match["first"], match["second"]))
+    return _CLOCK.fullmatch(cell) is not None
 
 
 def to_dates(values: list[Any]) -> Column:

@@ -35,6 +35,10 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     return list(map(dict, map(zip, repeat(names), _rows(frame))))
 
 
+def labelled_values(series: pd.Series[Any]) -> dict[str, Any]:
+    return dict(zip(_keys(series.index.tolist(), "label", BadResult), column_values(series), strict=True))
+
+
 def frame_to_json_value(
     table: pd.DataFrame | pd.Series[Any], orient: Orient, labels: Sequence[Any] | None = None
 ) -> Any:

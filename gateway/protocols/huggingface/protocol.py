@@ -222,8 +222,7 @@ def name_model(registry: Registry, headers: Mapping[str, str], place: Place) -> 
 
 def _form_for(task: Task, accept: str) -> ReplyForm:
     """Results that need no shaping are written in the worker."""
-    wishes = (entry.strip() for entry in accept.lower().split(",")[:32])
-    files = [wish for wish in wishes if wish.startswith(("image/", "audio/"))]
+    files = [f"{name};q={media_types.qualities(accept)[name]}" for name in media_types.files_named(accept)]
     if task.gives == "file":
         return ReplyForm("native", ", ".join([media_types.OCTET_STREAM, *files]))
     if task.gives == "clips":

@@ -10,9 +10,10 @@ from msgspec import structs
 
 from carpool.batching.ticket import Failure
 from carpool.handlers import jsonio, media_types
-from carpool.handlers.contract import BodyHints, Decoded
-from carpool.handlers.errors import BadInput
+from carpool.handlers.contract import NO_ROWS, BodyHints, Decoded
+from carpool.handlers.errors import BadInput, NoRows
 from carpool.handlers.forms import ReplyForm
+from carpool.handlers.replies import wants_file
 from carpool.handlers.tensors import show
 
 from ...serving.description import ModelDescription, ModelName
@@ -36,7 +37,7 @@ class Invocations(Protocol):
         self.model = model
         self.inline_bytes = model.decoder.inline_bytes
         accept = headers.get("accept", "")
-        self._wants_file = accept.startswith(("image/", "audio/", media_types.OCTET_STREAM))
+        self._wants_file = wants_file(accept)
         self._form = ReplyForm("native", accept)
         hints = BodyHints(headers.get("content-type", ""))
         media_type = media_types.parse_content_type(hints.content_type)[0]
@@ -49,7 +50,10 @@ class Invocations(Protocol):
         model, given, is_wrapped = self.model, None, True
         query = query_parameters(model, options.query)
         if self._read_file is not None and not (self._is_unlabelled and _STARTS_AS_OBJECT.match(body)):
-            decoded = self._read_file(body)
+            try:
+                decoded = self._read_file(body)
+            except NoRows:
+                decoded = NO_ROWS
         else:
             request = self._load(body)
             if not isinstance(request, dict):

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any, cast, get_args
 from urllib.parse import parse_qsl
 
-from carpool.handlers.contract import BodyHints, Orient
-from carpool.handlers.errors import BadInput
+from carpool.handlers.contract import NO_ROWS, BodyHints, Orient
+from carpool.handlers.errors import BadInput, NoRows
 from carpool.handlers.forms import ReplyForm
+from carpool.handlers.media_types import EVENT_STREAM, qualities
 
 from ...serving.description import ModelDescription
 from ...serving.request import Inference, RequestOptions
@@ -38,7 +39,7 @@ class Native(Protocol):
         self._read = model.decoder.reader(hints)
         output_orient = _orient(headers, "x-output-orient") or options.output_orient
         accept = headers.get("accept", "")
-        self._streams = model.signature.streams and (JSON not in accept or "text/event-stream" in accept)
+        self._streams = model.signature.streams and _takes_events(accept)
         self._form = ReplyForm("native", JSON if self._streams else accept, output_orient)
         self._by_query: dict[str, str] = {}  # Parameters that have been read before.
 
@@ -46,7 +47,11 @@ class Native(Protocol):
         parameters = self._by_query.get(options.query)
         if parameters is None:
             parameters = self._read_parameters(options.query)
-        return Inference(self.model, self._read(body), self._form, options, parameters, self._streams)
+        try:
+            decoded = self._read(body)
+        except NoRows:
+            decoded = NO_ROWS
+        return Inference(self.model, decoded, self._form, options, parameters, self._streams)
 
     def _read_parameters(self, query: str) -> str:
         parameters = self.model.parameters.encode(query_parameters(self.model, query))
@@ -58,6 +63,14 @@ class Native(Protocol):
 
     def render(self, inference: Inference, result: Any) -> Reply:
         return Reply(result) if type(result) is bytes else Reply(result.body, result.content_type)
+
+
+def _takes_events(accept: str) -> bool:
+    """Events are the default, and win a tie: only a caller that names JSON, or refuses them, goes without."""
+    named = qualities(accept)
+    if EVENT_STREAM in named:
+        return named[EVENT_STREAM] > 0 and named[EVENT_STREAM] >= named.get(JSON, 0)
+    return not named.get(JSON)
 
 
 def query_parameters(model: ModelDescription, query: str) -> dict[str, Any]:

@@ -100,6 +100,24 @@ def test_every_colour_mode_in_one_batch():
     assert np.abs(batch[:, 4, 4].astype(int) - [colour for _, colour in cases]).max() <= 6
 
 
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "clear", "pixels"),
+    [(2, 0, "0002", "90"), (4, 0, "0005", "56"), (16, 2, "123456789abc", "123456789abc003400780000")],
+)
+def test_a_pngs_transparent_value_is_at_the_files_own_depth(depth, colour_type, clear, pixels):
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 2, 1, depth, colour_type, 0, 0, 0),
+        b"tRNS" + bytes.fromhex(clear),
+        b"IDAT" + zlib.compress(b"\0" + bytes.fromhex(pixels)),
+        b"IEND",
+    ]
+    file = b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+    handler = arrays(mode="RGBA")
+    assert handler.batch(handler.read(file))[0, 0, :, 3].tolist() == [0, 255]
+
+
 def test_large_jpegs_are_decoded_reduced_and_look_the_same(monkeypatch):
     file = saved(noise(8, 6).resize((1600, 1200)), "jpeg", exif=turned(6))
     full = ImageOps.exif_transpose(Image.open(io.BytesIO(file))).resize((150, 200))

@@ -80,6 +80,16 @@ def test_unknown_keys_and_params_are_ignored(invoke):
     assert invoke(SUMMER, body).json() == {"predictions": [6]}
 
 
+@pytest.mark.parametrize(
+    ("path", "reply"), [("/frame", []), ("/models/frame/invocations", {"predictions": []})]
+)
+@pytest.mark.parametrize("width", [1, 200])  # The wide one is decoded on a thread.
+def test_a_parquet_table_with_no_rows_gets_no_results(hosted, path, reply, width):
+    pd.DataFrame(np.ones((0, width))).rename(columns=str).to_parquet(file := io.BytesIO())
+    headers = {"content-type": "application/vnd.apache.parquet"}
+    assert hosted.post(path, content=file.getvalue(), headers=headers).json() == reply
+
+
 def test_files(invoke):
     def send(name, content, content_type, **headers):
         return invoke(name, content=content, headers={"content-type": content_type, **headers})
