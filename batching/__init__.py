@@ -31,6 +31,8 @@ A request's way
 6. When the call ends, the next one starts before anybody is answered, so that the model stays busy.
    The call's time then goes into the `cost` model, on which steps 1, 4 and 5 rely.
 7. If the call fails, `isolation` runs its tickets again in smaller groups until the culprit stands alone.
+   `bad_share` sizes batches by how often that happens, `blame` remembers the inputs that cost a worker,
+   and `declined` tells a busy worker from one that will not take a certain row.
 
 Re-runs, `warmup` calls and `sequences` (requests that share state in one worker) bypass the policy. Their
 tickets are *held*: they count towards the queue's limits, but stand in no bucket. `states` has the table

@@ -1,4 +1,9 @@
-"""Tells a request that a worker always declines from a worker that is busy. Both say the same."""
+"""Tells a request that a worker always declines from a worker that is busy. Both say the same.
+
+A batch that is declined again and again stays whole, since a busy worker needs fewer calls and not more.
+After each further try, one of its requests goes alone as a *probe*. Only if that is answered is the rest
+searched in halves. A request that is declined alone then waits by itself, while others are tried.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from msgspec import Struct
 from .states import has_ended
 from .ticket import Ticket
 
-SAME_BATCH_TRIES = 3  # Then it is split.
+TRIES_BEFORE_PROBE = 3
 STRIKES = 3
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
 
@@ -23,23 +28,34 @@ class Attempts(Struct):
 
 
 class Declined:
-    """The requests that were declined alone. Each waits by itself, so that others are tried meanwhile."""
-
     def __init__(self) -> None:
-        self.waiting: dict[Ticket, Attempts] = {}
-        self.in_a_row = 0  # Declined calls.
+        self.waiting: dict[Ticket, Attempts] = {}  # Those that were declined alone.
+        self.probes: dict[Ticket, list[Ticket]] = {}  # With the rest of the batch that each is from.
         self._answered = self._declined = 0  # Calls, leaving out the further attempts of those who wait.
 
     @property
     def due(self) -> float:
         return min((attempts.due for attempts in self.waiting.values()), default=inf)
 
-    def answered(self) -> None:
+    def answered(self, tickets: list[Ticket]) -> None:
         self._answered += 1
-        self.in_a_row = 0
+        if self.probes:
+            for ticket in self.probes.pop(tickets[0], ()):
+                ticket._searched = True
+            self._drop_ended_probes()
+
+    def probe(self, batch: list[Ticket]) -> Ticket:
+        """Take one out of the batch: the least often declined, and from the middle if they are equal."""
+        self._drop_ended_probes()
+        middle = len(batch) // 2
+        probe = min(batch[middle:] + batch[:middle], key=lambda ticket: ticket._declines)
+        batch.remove(probe)
+        self.probes[probe] = batch
+        return probe
 
     def note(self, tickets: list[Ticket]) -> None:
-        self.in_a_row += 1
+        for ticket in tickets:
+            ticket._declines += 1
         self._declined += tickets[0] not in self.waiting
 
     def wait(self, now: float, ticket: Ticket, seconds: float) -> bool:
@@ -60,3 +76,6 @@ class Declined:
         for ticket in due:
             self.waiting[ticket].due = inf
         return due
+
+    def _drop_ended_probes(self) -> None:
+        self.probes = {probe: rest for probe, rest in self.probes.items() if not has_ended(probe)}

@@ -10,7 +10,7 @@ from random import Random
 from .bad_share import BadShare
 from .blame import Blame, mark_of
 from .cost import Cost
-from .declined import SAME_BATCH_TRIES, Declined
+from .declined import TRIES_BEFORE_PROBE, Declined
 from .filling import size_of
 from .limits import Limits
 from .pieces import request_of
@@ -139,9 +139,7 @@ class Isolation:
         self._budget, self._streak = BUDGET, 0
         if self.blame.remembers:
             self.blame.succeeded(tickets)
-        if self.declined.in_a_row > SAME_BATCH_TRIES:
-            self._join_groups()  # If the worker was only busy, the split was for nothing.
-        self.declined.answered()
+        self.declined.answered(tickets)
         if now - self._failed_at > RESTORED_AFTER:
             self.shares.clear()
         if self.shares and (share := self.shares.get(key := tickets[0].key)):
@@ -157,17 +155,21 @@ class Isolation:
                 self._queue.hold(group)
 
     def was_declined(self, now: float, tickets: list[Ticket], fault: Fault) -> Verdicts | None:
-        """As `failed`. None means that the same batch is to be tried again."""
+        """As `failed`. None means that the worker may be busy: let it rest, then try again."""
         live = still_at(RUNNING, tickets)
         self.declined.note(tickets)
-        for ticket in live:
-            ticket._declines += 1
         if not live or not all(map(self._may_rerun, live)):
             return None
-        if len(live) > 1:
-            if max(ticket._declines for ticket in live) < SAME_BATCH_TRIES:
-                return None
+        if self.declined.probes.pop(live[0], None) is not None:
+            self._queue.put_back(live)  # To be part of its batch again.
+            return None
+        if len(live) > 1 and any(ticket._searched for ticket in live):
             self.again(_split(live, 2))
+        elif not live[0]._searched and max(ticket._declines for ticket in live) < TRIES_BEFORE_PROBE:
+            return None
+        elif len(live) > 1:
+            self.again([[self.declined.probe(live)]])
+            self._queue.put_back(live)
         elif self.declined.wait(now, live[0], fault.failure.retry_after or 0.0):
             self._queue.hold(live)
         else:

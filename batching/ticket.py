@@ -60,6 +60,7 @@ class Ticket(Struct, eq=False):
     _place: Place = NEW  # Changed by `states.move`.
     _strikes: int = 0  # Workers that died while running it alone.
     _declines: int = 0  # Calls that held it and were declined.
+    _searched: bool = False  # Its batch was declined by a worker that then answered a part of it.
     _fingerprint: Hashable | None = None
     _chunk_timeout: float | None = None  # Set once it has streamed.
 

@@ -15,6 +15,7 @@ class Request(Ticket, eq=False, kw_only=True):
     clock: Any
     answers: list
     chunks: list
+    known: bool = False  # Whether its input may be remembered.
     then: Any = None
     ended: float | None = None
     timing: Any = None
@@ -34,6 +35,9 @@ class Request(Ticket, eq=False, kw_only=True):
 
     def cut(self, start, stop):
         return self.payload[start:stop]
+
+    def fingerprint(self):
+        return tuple(self.payload) if self.known else None
 
     def emit(self, chunk, start):
         self.chunks.append((chunk, start))

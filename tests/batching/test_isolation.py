@@ -2,6 +2,8 @@ import random
 
 import pytest
 
+from benchmarks.simulator.bad_callers import Trial
+from carpool.batching import blame
 from carpool.batching.ticket import Cause, Failure
 from carpool.batching.worker import Trouble
 from tests.batching.rig import Rig, fault
@@ -218,3 +220,129 @@ def test_groups_of_different_keys_are_never_joined():
     rig.run(1)
     assert sum(request.cause is None for request in requests) == 62
     assert all(len({row[0] for row in rows}) == 1 for rows in rig.batches)
+
+
+def offered(share, max_batch_size=256):
+    return Trial(7, 1.0, max_batch_size, 1.0, 0.0).offer(200, share, 5)
+
+
+def test_no_good_request_is_lost_when_one_in_twenty_raises():
+    assert set(offered(0.05).ends) == {None}
+
+
+def test_when_many_raise_batching_still_pays_and_the_rest_are_refused_on_arrival():
+    outcome = offered(0.2)
+    assert outcome.ends[None] >= offered(0.2, max_batch_size=1).ends[None]
+    assert outcome.ends[Cause.EXPIRED] < 0.02 * outcome.ends.total()
+    assert sum(wait > 0 for wait in outcome.refused_after) < 0.05 * len(outcome.refused_after)
+
+
+def test_batches_shrink_only_for_the_key_with_bad_requests_and_grow_back():
+    rig = Rig(lambda rows: 0.01, failing_on({"bad"}, Trouble.ERROR))
+    rig.learn()
+    rig.send_each(["bad", "good"] * 64)
+    rig.run(3)
+    assert set(rig.sizes[-60:]) == {1}
+    rig.send_each(range(32), key="other")
+    rig.run(1)
+    assert rig.sizes[-1] == 32
+    rig.batches.clear()
+    rig.send_each(range(2000))
+    rig.run(3)
+    assert sum(rig.sizes) == 2000 and max(rig.sizes) >= 128
+
+
+def test_fresh_requests_run_during_a_long_search():
+    rig = Rig(lambda rows: 0.01, failing_on(set(range(0, 256, 2)), Trouble.ERROR), max_wait=0.0)
+    rig.send_each(range(256))
+    rig.run(0.02)
+    fresh = rig.send("fresh")
+    rig.run(0.12)
+    assert fresh.answer == ["fresh"]
+
+
+def test_a_retried_killer_is_blamed_though_no_attempt_outlives_two_restarts():
+    trial = Trial(7, 3.0, 256, 1.0, 2.0)
+    trial.loop.call_at(0.0, trial.send, "neighbour")
+    for at in range(12):
+        trial.loop.call_at(at, trial.send, "killer")
+    outcome = trial.offer(50, 0.0, 12)
+    assert (outcome.deaths, outcome.lost_after_blame) == (3, 0)
+    assert outcome.ends.total() - outcome.ends[None] <= 3
+
+
+def ask(rig, *rows):
+    request = rig.send(*rows, known=True)
+    rig.run(20)
+    return request
+
+
+@pytest.mark.parametrize("trouble", [Trouble.DIED, "hang"])
+@pytest.mark.parametrize("rows", [["bad"], [*range(9), "bad"]], ids=["whole", "in pieces"])
+def test_a_blamed_request_is_refused_unrun_until_the_blame_expires(trouble, rows):
+    rig = Rig(quick, failing_on({"bad"}, trouble), call_timeout=1.0, max_batch_size=4)
+    ask(rig, *rows), ask(rig, *rows)
+    rig.batches.clear()
+    assert rig.send(*rows, known=True).answer == Failure(Cause.MODEL, blame.BLAMED)
+    assert ask(rig, "good").answer == ["good"]
+    assert rig.batches == [["good"]]
+    rig.trouble = lambda rows: None
+    rig.run(blame.KEPT_SECONDS)
+    assert ask(rig, *rows).answer == rows
+    assert not rig.batcher.blame.remembers
+
+
+def test_queued_copies_of_a_killer_share_its_strikes_and_its_neighbours_are_cleared():
+    rig = Rig(quick, failing_on({"bad"}, Trouble.DIED), restart=2.0, max_batch_size=4)
+    requests = rig.send_each(["a", "bad", "b", "c"] + ["bad", "a"] * 10, known=True)
+    rig.run(20)
+    assert all((request.cause is None) == (request.payload != ["bad"]) for request in requests)
+    assert rig.restarts == 3
+
+
+@pytest.mark.parametrize("trouble", [Trouble.DIED, "hang"])
+def test_nobody_is_blamed_for_a_model_that_fails_on_everything(trouble):
+    rig = Rig(quick, lambda rows: trouble, call_timeout=1.0)
+    for row in "aabbcc":
+        assert ask(rig, row).cause is Cause.MODEL
+    rig.trouble = lambda rows: None
+    assert [ask(rig, row).answer for row in "abc"] == [["a"], ["b"], ["c"]]
+
+
+def test_one_stall_blames_nobody():
+    stalls = iter(["hang"])
+    rig = Rig(quick, lambda rows: next(stalls, None), call_timeout=1.0)
+    assert [ask(rig, "a").cause, ask(rig, "a").cause] == [Cause.MODEL, None]
+
+
+def test_the_oldest_blame_makes_room(monkeypatch):
+    monkeypatch.setattr(blame, "MOST_BLAMED", 2)
+    rig = Rig(quick, failing_on({1, 2, 3}, Trouble.DIED))
+    for row in (1, "good", 2, "good", 3, "good"):
+        ask(rig, row)
+    assert [ask(rig, row).answer.message == blame.BLAMED for row in (3, 2, 1)] == [True, True, False]
+
+
+@pytest.mark.parametrize("bad", [{0}, {63}, {3, 4, 40}])
+def test_rows_that_are_always_declined_fail_alone_and_soon(bad):
+    rig = Rig(quick, failing_on(bad, Trouble.DECLINED), max_wait=0.0)
+    requests = rig.send_each(range(64))
+    rig.run(0.2)
+    assert all(request.answer == [row] for row, request in enumerate(requests) if row not in bad)
+    rig.clients(1, lambda: "other", turnaround=0.01)
+    rig.run(4)
+    assert_only_these_fail(requests, bad)
+
+
+def test_a_worker_that_declines_all_but_a_call_now_and_then_fails_nobody():
+    accepted = [-1.0]
+
+    def rate_limited(rows):
+        if rig.loop.now < accepted[-1] + 0.2:
+            return Trouble.DECLINED
+        accepted.append(rig.loop.now)
+
+    rig = Rig(quick, rate_limited)
+    done = rig.clients(16, turnaround=0.05)
+    rig.run(5)
+    assert len(done) > 100 and {request.cause for request in done} == {None}

@@ -58,6 +58,22 @@ def accelerator(fixed_ms: float, row_ms: float, *, picky: bool = False) -> Model
     return run
 
 
+def fragile() -> Model:
+    """Ten milliseconds a call, also when it fails: -1 raises, and -2 ends the process."""
+    time.sleep(float(os.environ["LOAD_SECONDS"]))
+    work = accelerator(10, 0.05)
+
+    def run(batch: np.ndarray) -> np.ndarray:
+        sums = work(batch)
+        if (batch == -2).any():
+            os._exit(1)
+        if (batch == -1).any():
+            raise ValueError("values must not be negative")
+        return sums
+
+    return run
+
+
 def forest() -> Model:
     import joblib
     import pandas as pd
@@ -110,6 +126,7 @@ LOADERS: dict[str, Callable[[], Model]] = {
     "accelerator": lambda: accelerator(5, 0.05),
     "picky": lambda: accelerator(5, 0.05, picky=True),
     "slow": lambda: accelerator(20, 1),
+    "fragile": fragile,
     "forest": forest,
     "minilm": minilm,
     "resnet": resnet,

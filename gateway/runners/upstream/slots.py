@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Hashable
+from math import inf
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
@@ -21,7 +22,7 @@ from ...worker.messages import Payload
 from .link import Lost, Overlong, Unreachable, UpstreamRequest, UpstreamResponse
 from .replica import Sent
 from .upstream import Upstream
-from .upstream_state import Refusals, RowMatch, SizeLimit, remember
+from .upstream_state import FIRST_PAUSE, LONGEST_PAUSE, Refusals, RowMatch, SizeLimit, remember
 
 Result = TypeVar("Result")
 
@@ -73,6 +74,7 @@ class Slots:
         self._tasks: set[asyncio.Task[None]] = set()
         self._size = SizeLimit()
         self._refusals: dict[Hashable, Refusals] = {}
+        self._refused_alone: dict[int, float] = {}  # Since when, by the id of a request's payload.
         upstream.on_change.append(self._resize)
         self._resize()
 
@@ -196,6 +198,18 @@ class Slots:
         except Overlong as error:
             return Fault(Trouble.TOO_LARGE, Failure(Cause.UPSTREAM, str(error)))
         now = monotonic()
+        if response.status == 503 and len(group) == 1 and self._options.isolate:
+            # Its further attempts pace themselves. Were they to rest the upstream, nobody else would get in.
+            since = self._refused_alone.get(id(group[0]), -inf)
+            if now > since + upstream.patience + 2 * LONGEST_PAUSE:
+                remember(self._refused_alone, id(group[0]), now)
+            elif now > since + upstream.patience:
+                del self._refused_alone[id(group[0])]
+                return self._codec.refusal(503, LONGEST_PAUSE)
+            elif len(upstream.replicas) == 1 and not response.header("retry-after"):
+                return Fault(Trouble.DECLINED, self._codec.refusal(503, FIRST_PAUSE))
+        elif self._refused_alone:
+            self._refused_alone.pop(id(group[0]), None)
         if response.status in (429, 503):
             refusals = remember(self._refusals, key, refusals or Refusals(now))
             refusals.add(now, replica, response, group)

@@ -91,6 +91,7 @@ class Refusals:
         self.status = 503
         self.until: dict[UpstreamServer, float] = {}
         self._pause = FIRST_PAUSE
+        self._may_probe = False
         # The requests that were in every refused call, and so may be the cause. None before the first.
         self._suspects: list[Payload] | None = None
 
@@ -102,13 +103,16 @@ class Refusals:
         before = group if self._suspects is None else self._suspects
         # An upstream that names a quota or a time is taken at its word.
         self._suspects = _among(before, group) if response.status == 503 and not seconds else []
-        if 0 < len(self._suspects) < len(before):
-            self._pause = FIRST_PAUSE  # The search is closing in.
+        self._may_probe = response.status == 503 and not seconds and len(group) > 1
         self.status, self.until[replica] = response.status, now + max(seconds, self._pause)
-        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+        if not 0 < len(self._suspects) < len(before):  # Unless a search is closing in.
+            self._pause = min(2 * self._pause, LONGEST_PAUSE)
 
     def spares(self, group: list[Payload]) -> bool:
-        """Whether requests outside the group could explain all the refusals, so that it need not wait."""
+        """Whether the group need not wait: others could explain the refusals, or it will show if they can."""
+        if self._may_probe and len(group) == 1:
+            self._may_probe = False
+            return True
         return bool(self._suspects and not _among(self._suspects, group))
 
     def resting(self, now: float) -> list[UpstreamServer]:
