@@ -26,6 +26,7 @@ spec:
         periodSeconds: 2
       resources:
         requests: {cpu: "1", memory: 1Gi}
+        # Requests may hold a quarter of this memory (request_memory_bytes).
         limits: {cpu: "2", memory: 2Gi}
       securityContext:
         runAsNonRoot: true

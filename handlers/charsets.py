@@ -32,7 +32,7 @@ def as_utf8(body: bytes, charset: str | None = None, *, strict: bool = True) -> 
         return decode_text(body).encode()
     elif charset is None:
         charset = _unmarked_utf16(body[:256])
-    if (charset is None or charset.lower() in ("utf-8", "utf8")) and _is_utf8(body):
+    if (charset is None or charset.lower() in ("utf-8", "utf8")) and is_utf8(body):
         return body
     if charset is None:
         if strict:
@@ -72,7 +72,7 @@ def _unmarked_utf16(head: bytes) -> str | None:
     return "utf-16-le" if head[1::2].count(0) * 2 > zeros else "utf-16-be"
 
 
-def _is_utf8(body: bytes) -> bool:
+def is_utf8(body: bytes) -> bool:
     if body.isascii():
         return True
     decoder = codecs.getincrementaldecoder("utf-8")()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import zlib
 
+from . import memory
 from .contract import InputLimits
 from .errors import BadInput, TooLarge, UnsupportedMedia
 
 _GZIP, _ZLIB, _RAW = 31, 15, -15  # zlib's `wbits` for each framing.
 _GZIP_MAGIC = b"\x1f\x8b"
-_STEP_BYTES = 16 << 10
+_STEP_BYTES = 4 << 10  # Which inflate to 4 MiB at most.
 _MAX_CODINGS = 2
 
 
@@ -34,7 +36,7 @@ def inflate(body: bytes, content_encoding: str, limits: InputLimits) -> bytes:
 
 
 def _inflate(body: bytes, framing: int, limits: InputLimits) -> bytes:
-    pieces = []
+    plain = io.BytesIO()  # It grows in place, where a join would need the memory twice.
     room, position = limits.max_inflated_bytes, 0
     stream = zlib.decompressobj(framing)
     while position < len(body):
@@ -43,16 +45,18 @@ def _inflate(body: bytes, framing: int, limits: InputLimits) -> bytes:
                 raise zlib.error("there is data after its end")
             stream = zlib.decompressobj(framing)  # Joined gzip files are one gzip file.
         step = body[position : position + _STEP_BYTES]
-        pieces.append(stream.decompress(step, room + 1))
-        room -= len(pieces[-1])
+        piece = stream.decompress(step, room + 1)
+        room -= len(piece)
         if room < 0:
             raise TooLarge(
                 f"the body inflates to more than {limits.max_inflated_bytes} bytes (max_inflated_bytes)"
             )
+        memory.reserve(len(piece))
+        plain.write(piece)
         position += len(step) - len(stream.unused_data)
     if not stream.eof:
         raise zlib.error("it is cut short")
-    return b"".join(pieces)
+    return plain.getvalue()
 
 
 def compress(body: bytes, coding: str) -> bytes:

@@ -67,6 +67,7 @@ Reader = Callable[[bytes], Decoded]
 class Decoder(ABC):
     """Turns what protocols carry into `Decoded`, or raises `BadInput`. Safe to call from any thread.
 
+    It calls `memory.reserve` before it takes much more memory than the body has.
     Equal inputs get equal keys whichever method they came through, so that protocols share batches.
     """
 
@@ -95,6 +96,10 @@ class Decoder(ABC):
     @abstractmethod
     def cut(self, data: Any, start: int, stop: int) -> Any:
         """The data of some rows alone."""
+
+    def compact(self, data: Any, nbytes: int) -> Any:
+        """A large request's data, in a form that is quick to send and to free. `nbytes` is its size now."""
+        return data
 
     @abstractmethod
     def sample(self) -> tuple[str, Any] | None:

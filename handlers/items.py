@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,11 +10,12 @@ from typing import Any, TypeVar
 import msgspec
 from numpy.typing import NDArray
 
-from . import jsonio, media_types
+from . import jsonio, media_types, memory
 from .charsets import decode_text
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
 from .errors import BadInput, UnsupportedMedia
 from .item_types import ItemType, convert_custom, holds_untyped_values
+from .packed_items import PackedItems, Piece
 from .tensors import show, text_if_utf8
 from .to_builtins import array_to_list
 
@@ -28,12 +30,6 @@ def concat_list(lists: Iterable[Iterable[T]]) -> list[T]:
     for items in lists:
         joined += items
     return joined
-
-
-class _Piece(list[Any]):
-    """Items cut from a larger request, which errors must count from that request's start."""
-
-    start = 0
 
 
 def _text_length(item: Any) -> int:
@@ -126,9 +122,14 @@ class ItemDecoder(Decoder):
         return self._many(_tensor_rows(array, item_type))
 
     def cut(self, data: Any, start: int, stop: int) -> Any:
-        piece = _Piece(data[start:stop])
+        if type(data) is PackedItems:
+            return data[start:stop]
+        piece = Piece(data[start:stop])
         piece.start = getattr(data, "start", 0) + start
         return piece
+
+    def compact(self, data: Any, nbytes: int) -> Any:
+        return PackedItems.of(data, nbytes)
 
     def sample(self) -> tuple[str, Any] | None:
         try:
@@ -142,8 +143,22 @@ def _tensor_rows(array: NDArray[Any], item_type: ItemType) -> list[Any]:
     scalar = item_type.names <= _SCALAR_NAMES if item_type.names else text
     if array.ndim == 0 or (scalar and array.shape[1:] == (1,)):
         array = array.reshape(-1)
-    rows = array_to_list(array)
+    lists = sum(math.prod(array.shape[:axis]) for axis in range(array.ndim))
+    memory.reserve(array.size * memory.VALUE_BYTES + lists * memory.LIST_BYTES)
+    rows = _lists_in_steps(array)
     return list(_decode_texts(rows) if text and not item_type.is_bytes else rows)
+
+
+def _lists_in_steps(array: NDArray[Any]) -> Any:
+    if array.size <= memory.STEP:
+        return array_to_list(array)
+    if not (step := memory.STEP * len(array) // array.size):
+        return list(map(_lists_in_steps, array))
+    rows = []
+    for start in range(0, len(array), step):
+        rows += (piece := array_to_list(array[start : start + step]))
+        memory.free_in_steps(piece)
+    return rows
 
 
 def _decode_texts(value: Any) -> Any:
@@ -152,6 +167,7 @@ def _decode_texts(value: Any) -> Any:
 
 def _zip_columns(columns: Mapping[str, list[Any]]) -> list[Any]:
     check_equal_rows({name: len(column) for name, column in columns.items()})
+    memory.reserve(sum(map(len, columns.values())) * memory.DICT_BYTES // min(len(columns) or 1, 4))
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from . import media_types
+from . import json_steps, media_types, memory, msgpack_steps
 from .base64_text import decode_base64, encode_base64
-from .charsets import decode_text
+from .charsets import decode_text, is_utf8
 from .contract import BodyHints, InputLimits
 from .errors import BadInput, TooLarge, UnsupportedMedia
 from .to_builtins import simplify, to_builtins
@@ -24,11 +24,10 @@ encode = msgspec.json.Encoder(enc_hook=simplify).encode
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _OPEN_LIST, _OPEN_OBJECT = b"[{"
-_SCAN_BYTES = _STEP_BYTES = 1 << 20
-_skim_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
-_skim_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_LIST_OF_ROWS = re.compile(rb"\s*\[\s*[\[{]")
-_ROWS_IN_OBJECT = re.compile(rb"(?s)\s*\{.{0,4096}?\[\s*[\[{]")
+_SCAN_BYTES = 1 << 20
+_UNCOUNTED_BYTES = 1 << 10
+_LINE_END = re.compile(rb"\r\n?|\n")
+_CONTAINERS = frozenset({list, dict})
 _SLIPS = {
     ("//", "/*", "#"): "JSON has no comments",
     ("```",): "remove the Markdown fence",
@@ -39,28 +38,40 @@ _SLIPS = {
 
 def loads(body: bytes, limits: InputLimits) -> Any:
     """Parses JSON in any Unicode encoding, with bare NaN and Infinity allowed."""
+    if len(body) > _UNCOUNTED_BYTES:
+        body = _as_utf8(body)
+        if len(body) > 2 * json_steps.STEP_BYTES:
+            return _load_in_steps(body, limits)
+        memory.reserve(json_steps.parsed_bytes(body))
     # Only a long body with a bracket in it can nest too deeply.
     if len(body) > 2 * limits.max_json_depth and (_OPEN_LIST in body or _OPEN_OBJECT in body):
         body = _as_utf8(body)
         check_depth(body, limits)
     try:
-        return _decode(body) if len(body) <= 4 * _STEP_BYTES else _decode_in_steps(body)
+        return _decode(body)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return _loads_leniently(_as_utf8(body), limits)
 
 
-def _decode_in_steps(text: Any, outermost: bool = True) -> Any:
-    """A parser holds the GIL. Finding where rows end is quick, and they can then be built a few at a time."""
-    if len(text) > _STEP_BYTES and _LIST_OF_ROWS.match(text):
-        rows = _skim_list(text)
-        step = max(1, len(rows) * _STEP_BYTES // len(text))
-        values = []
-        for start in range(0, len(rows), step):
-            values += _decode(b"[%s]" % b",".join(rows[start : start + step]))
-        return values
-    if outermost and _ROWS_IN_OBJECT.match(text):
-        return {key: _decode_in_steps(part, False) for key, part in _skim_object(text).items()}
-    return _decode(text)
+def _load_in_steps(body: bytes, limits: InputLimits) -> Any:
+    steps = []
+    for step in json_steps.steps(body, limits.max_json_depth):
+        memory.reserve(step.nbytes)
+        steps.append(step)
+    whole = json_steps.Grafting()
+    for step in steps:
+        with memory.borrowed(step.stop - step.start):
+            text = step.document(body)
+            if step.has_brackets:
+                check_depth(text, limits)
+            try:
+                piece = _decode(text)
+            except (ValueError, RecursionError, msgspec.DecodeError):
+                if not is_utf8(text):
+                    decode_text(body)  # Which says where in the whole.
+                piece = _loads_leniently(text, limits, partial(step.place, body))
+        memory.free_in_steps(whole.add(piece, step))
+    return whole.value
 
 
 def check_depth(body: bytes, limits: InputLimits) -> None:
@@ -88,10 +99,15 @@ def _too_deep(limits: InputLimits) -> TooLarge:
 
 def _as_utf8(body: bytes) -> bytes:
     encoding = json.detect_encoding(bytes(body[:4]))
-    return body if encoding == "utf-8" else decode_text(body, encoding).encode()
+    if encoding == "utf-8":
+        return body
+    memory.reserve(2 * len(body))
+    return decode_text(body, encoding).encode()
 
 
-def _loads_leniently(body: bytes, limits: InputLimits) -> Any:
+def _loads_leniently(
+    body: bytes, limits: InputLimits, place: Callable[[int, int], tuple[int, int]] = lambda *same: same
+) -> Any:
     """The standard parser is slower, but takes NaN and says where a fault is."""
     text = decode_text(body)
     if not text.strip():
@@ -101,8 +117,8 @@ def _loads_leniently(body: bytes, limits: InputLimits) -> Any:
         if "\\u" in text:
             encode(value)
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise BadInput(f"invalid JSON at {place}: {_cause(error)}") from None
+        line, column = place(error.lineno, error.colno)
+        raise BadInput(f"invalid JSON at line {line}, column {column}: {_cause(error)}") from None
     except RecursionError:
         raise _too_deep(limits) from None
     except UnicodeEncodeError:
@@ -136,7 +152,7 @@ def _finite(text: str) -> float:
 
 def _load_lines(body: bytes, limits: InputLimits) -> list[Any]:
     values = []
-    for number, line in enumerate(_as_utf8(body).splitlines(), 1):
+    for number, line in enumerate(_lines(_as_utf8(body)), 1):
         if line.strip():
             try:
                 values.append(loads(line, limits))
@@ -144,35 +160,32 @@ def _load_lines(body: bytes, limits: InputLimits) -> list[Any]:
                 text = str(error).replace(" at line 1, ", " at ").replace(" at line 1 ", " ")
                 text = text.partition("; send JSON Lines")[0]
                 raise type(error)(f"line {number}: {text}") from None
+            if not len(values) % memory.STEP:
+                memory.free_in_steps(values[-memory.STEP :])
     return values
 
 
-def _refuse_extension(code: int, data: memoryview) -> NoReturn:
-    raise BadInput(f"MessagePack extension type {code} is not supported")
-
-
-_unpack = msgspec.msgpack.Decoder(ext_hook=_refuse_extension).decode
-_skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
-_CONTAINERS = frozenset({list, dict})
+def _lines(body: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(body):
+        end = _LINE_END.search(body, start + json_steps.STEP_BYTES)
+        stop = end.end() if end else len(body)
+        lines = body[start:stop].splitlines()
+        short = [line for line in lines if 0 < len(line) <= _UNCOUNTED_BYTES]  # `loads` counts the others.
+        memory.reserve(json_steps.parsed_bytes(b",".join(short)))
+        yield from lines
+        start = stop
 
 
 def _load_msgpack(body: bytes, limits: InputLimits) -> Any:
     try:
-        _skim(body)  # Proves that each list holds what it claims, before memory is set aside for it.
-        value = _unpack(body)
+        return msgpack_steps.load(body, limits.max_json_depth)
+    except TooLarge:
+        raise
     except RecursionError:
         raise _too_deep(limits) from None
     except (ValueError, TypeError, OverflowError, msgspec.DecodeError) as error:
         raise BadInput(f"invalid MessagePack: {error}") from None
-    level = [value] if type(value) in _CONTAINERS else []
-    for _ in range(limits.max_json_depth):
-        if not level:
-            break
-        children = (parent.values() if type(parent) is dict else parent for parent in level)
-        level = [item for items in children for item in items if type(item) in _CONTAINERS]
-    if level:
-        raise _too_deep(limits)
-    return value
 
 
 def is_json(media_type: str) -> bool:

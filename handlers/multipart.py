@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import logging
 
 from msgspec import Struct
 
+from . import memory
 from .errors import BadInput, TooLarge
 from .media_types import parse_content_type
 
 MAX_PARTS = 10_000
+
+_STEP_BYTES = 1 << 20
 
 # The parser logs each fault that it raises, which would let any caller fill the log.
 logging.getLogger("python_multipart").addHandler(logging.NullHandler())
@@ -28,7 +32,7 @@ class _Collector:
         self.finished = False
         self._headers: dict[bytes, str] = {}
         self._field, self._value = bytearray(), bytearray()
-        self._chunks: list[bytes] = []
+        self._data = io.BytesIO()
 
     def on_header_field(self, data: bytes, start: int, end: int) -> None:
         self._field += data[start:end]
@@ -41,7 +45,7 @@ class _Collector:
         self._field, self._value = bytearray(), bytearray()
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
-        self._chunks.append(data[start:end])
+        self._data.write(memoryview(data)[start:end])
 
     def on_part_end(self) -> None:
         if len(self.parts) == MAX_PARTS:
@@ -49,9 +53,9 @@ class _Collector:
         _, disposition = parse_content_type(self._headers.get(b"content-disposition", ""))
         name, filename = disposition.get("name", ""), disposition.get("filename")
         self.parts.append(
-            FormPart(name, filename, self._headers.get(b"content-type", ""), b"".join(self._chunks))
+            FormPart(name, filename, self._headers.get(b"content-type", ""), self._data.getvalue())
         )
-        self._headers, self._chunks = {}, []
+        self._headers, self._data = {}, io.BytesIO()
 
     def on_end(self) -> None:
         self.finished = True
@@ -64,6 +68,7 @@ def parts(body: bytes, content_type: str) -> list[FormPart]:
     boundary = parse_content_type(content_type)[1].get("boundary")
     if not boundary:
         raise BadInput("the multipart Content-Type has no boundary; let your HTTP client set that header")
+    memory.reserve(len(body))
     collector = _Collector()
     try:
         parser = MultipartParser(
@@ -77,7 +82,8 @@ def parts(body: bytes, content_type: str) -> list[FormPart]:
                 "on_end": collector.on_end,
             },
         )
-        parser.write(body)
+        for start in range(0, len(body), _STEP_BYTES):
+            parser.write(body[start : start + _STEP_BYTES])
     except BadInput:
         raise
     except ValueError as error:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import jsonio, media_types, multipart, npy
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Reader
-from .errors import BadInput, UnsupportedMedia
+from .errors import BadInput, TooLarge, UnsupportedMedia
 from .items import ItemDecoder, check_equal_rows
 from .tensors import object_array, show
 
@@ -148,6 +148,10 @@ class NamedInputs(Decoder):
         pairs = zip(self._decoders.values(), data, strict=True)
         return tuple(None if part is None else decoder.cut(part, start, stop) for decoder, part in pairs)
 
+    def compact(self, data: Any, nbytes: int) -> Any:
+        pairs = zip(self._decoders.values(), data, strict=True)
+        return tuple(decoder.compact(part, nbytes) for decoder, part in pairs)
+
     def sample(self) -> tuple[str, Any] | None:
         values = {}
         for name, decoder in self._given({}):
@@ -193,8 +197,8 @@ def _read_part(spec: InputSpec, decoder: Decoder, part: multipart.FormPart, hint
         return read(media_types.TEXT)
     try:
         return read(part.content_type)
-    except BadInput:
-        if spec.kind != "json":
+    except BadInput as error:
+        if spec.kind != "json" or isinstance(error, TooLarge):
             raise
         return read(media_types.TEXT)
 
@@ -257,6 +261,9 @@ class SoleInput(Decoder):
 
     def cut(self, data: Any, start: int, stop: int) -> Any:
         return self._decoder.cut(data, start, stop)
+
+    def compact(self, data: Any, nbytes: int) -> Any:
+        return self._decoder.compact(data, nbytes)
 
     def sample(self) -> tuple[str, Any] | None:
         return self._decoder.sample()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import shutil
 import zipfile
 import zlib
 from tokenize import TokenError
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from . import sparse
+from . import memory, sparse
 from .contract import InputLimits
 from .errors import BadInput, NotAcceptable, TooLarge
 
@@ -21,6 +22,8 @@ MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_ARCHIVE_ARRAYS = 1024
 SPARSE_NAME = "matrix"
+
+_STEP_BYTES = 1 << 20
 
 
 def check_size(shape: tuple[int, ...], limits: InputLimits) -> None:
@@ -73,12 +76,14 @@ def read_archive(body: bytes, limits: InputLimits) -> dict[str, NDArray[Any]]:
                     f"the .npz file inflates to more than {limits.max_inflated_bytes} bytes "
                     "(max_inflated_bytes)"
                 )
+            memory.reserve(sum(member.file_size for member in members))
             arrays = {}
             for member in members:
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                     raise BadInput("the .npz file is compressed in a way that numpy.savez never uses")
                 with archive.open(member) as stream:
-                    arrays[member.filename.removesuffix(".npy")] = read(stream.read(member.file_size), limits)
+                    shutil.copyfileobj(stream, content := io.BytesIO(), _STEP_BYTES)
+                arrays[member.filename.removesuffix(".npy")] = read(content.getvalue(), limits)
     except BadInput:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError, OverflowError):

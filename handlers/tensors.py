@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import memory
 from .contract import InputLimits
 from .errors import BadInput
 from .jsonio import unwrap_b64
+from .memory import paced
 from .npy import check_size
 
 MAX_RANK = 32
@@ -24,7 +26,7 @@ _ACCEPTED = {"b": {bool, int}, "i": {int, float}, "u": {int, float}, "f": {int, 
 
 
 def object_array(values: Sequence[Any]) -> NDArray[Any]:
-    return np.fromiter(values, dtype=object, count=len(values))
+    return np.fromiter(paced(values), dtype=object, count=len(values))
 
 
 def show(value: Any) -> str:
@@ -42,7 +44,7 @@ class _Cells:
 
     def __init__(self, name: str, shape: tuple[int, ...], values: list[Any]) -> None:
         self.name, self.shape, self.values = name, shape, values
-        self.types = set(map(type, values))
+        self.types = set(map(type, paced(values)))
 
     def refuse(self, is_bad: Callable[[Any], bool], expected: str) -> None:
         for position, value in enumerate(self.values):
@@ -68,7 +70,7 @@ def from_lists(value: Any, dtype: str | None, name: str, limits: InputLimits) ->
     while cells.values and type(cells.values[0]) in (list, tuple):
         cells.require({list, tuple}, "a list, like those before it")
         size = len(cells.values[0])
-        if len(set(map(len, cells.values))) > 1:
+        if len(set(map(len, paced(cells.values)))) > 1:
             position, odd = next((at, item) for at, item in enumerate(cells.values) if len(item) != size)
             raise BadInput(
                 f"{_place(name, cells.shape, position)} has {len(odd)} values, "
@@ -78,10 +80,25 @@ def from_lists(value: Any, dtype: str | None, name: str, limits: InputLimits) ->
         if len(shape) > MAX_RANK:
             raise BadInput(f"{name} has more than {MAX_RANK} axes")
         check_size(shape, limits)
-        cells = _Cells(name, shape, list(chain.from_iterable(cells.values)))
+        cells = _Cells(name, shape, _flattened(cells.values, size))
     if dict in cells.types:
         cells = _Cells(name, cells.shape, unwrap_b64(cells.values))
     return _build(cells, dtype)
+
+
+def _flattened(lists: list[Any], size: int) -> list[Any]:
+    step = memory.STEP // (size or 1)
+    return list(chain.from_iterable(paced(lists, step) if step else map(paced, lists)))
+
+
+def _filled(values: list[Any], dtype: Any) -> NDArray[Any]:
+    if len(values) <= memory.STEP:
+        return np.array(values, dtype)
+    memory.reserve(len(values) * np.dtype(dtype).itemsize)
+    array = np.empty(len(values), dtype)
+    for start in range(0, len(values), memory.STEP):
+        array[start : start + memory.STEP] = np.array(values[start : start + memory.STEP], dtype)
+    return array
 
 
 def _build(cells: _Cells, dtype: str | None) -> NDArray[Any]:
@@ -98,12 +115,12 @@ def _build(cells: _Cells, dtype: str | None) -> NDArray[Any]:
             cells.refuse(lambda value: type(value) is float and not _is_whole(value), expected)
         bounds = np.iinfo(dtype)
         low, high = bounds.min, bounds.max
-        if min(cells.values) < low or max(cells.values) > high:
+        if min(paced(cells.values)) < low or max(paced(cells.values)) > high:
             cells.refuse(lambda value: not low <= value <= high, expected)
     if kind != "f":
-        return np.array(cells.values, dtype).reshape(cells.shape)
+        return _filled(cells.values, dtype).reshape(cells.shape)
     try:
-        doubles = np.array(cells.values, np.float64)
+        doubles = _filled(cells.values, np.float64)
     except OverflowError:
         cells.refuse(lambda value: type(value) is int and value.bit_length() > 1023, expected)
         raise
@@ -132,7 +149,7 @@ def _infer(cells: _Cells) -> str:
         return first.__name__
     cells.require(_ACCEPTED["f"], like_the_rest)
     if cells.types == {int}:
-        return "uint64" if max(cells.values) >= 1 << 63 and min(cells.values) >= 0 else "int64"
+        return "uint64" if max(paced(cells.values)) >= 1 << 63 and min(paced(cells.values)) >= 0 else "int64"
     if int in cells.types:
         cells.refuse(
             lambda value: type(value) is int and abs(value) > EXACT_IN_FLOAT and not _survives_float(value),
@@ -177,6 +194,7 @@ def cast(array: NDArray[Any], dtype: str | None, name: str) -> NDArray[Any]:
     if kind not in "biufOUST" or (kind == "f" and array.itemsize > 8):
         raise BadInput(f"{name} has dtype {array.dtype!s:.60}; expected numbers, booleans or text")
     if kind in "OUST" or dtype in ("str", "bytes"):
+        memory.reserve(array.size * memory.TEXT_BYTES + array.nbytes)
         if kind == "U":
             _check_code_points(array, name)
         values = array.reshape(-1).tolist()
@@ -188,7 +206,9 @@ def cast(array: NDArray[Any], dtype: str | None, name: str) -> NDArray[Any]:
         return array
     if kind == "b":
         raise BadInput(f"{name} holds booleans; expected {_expectation(target.name)}")
-    with np.errstate(all="ignore"):
+    memory.reserve(array.size * target.itemsize)
+    checks = 0 if np.can_cast(array.dtype, target) else 3 if target.kind == "f" else 12  # Bytes an element.
+    with np.errstate(all="ignore"), memory.borrowed(array.size * checks):
         converted = array.astype(target)
         if np.can_cast(array.dtype, target):
             return converted

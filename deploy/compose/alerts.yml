@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: "{{ $labels.model }} refuses, or is late for, over 1% of its requests."
 
+      - alert: CarpoolRequestMemoryFull
+        expr: avg_over_time(carpool_request_memory_bytes[5m]) / carpool_request_memory_limit_bytes > 0.7
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests on {{ $labels.instance }} keep most of request_memory_bytes in use."
+
       - alert: CarpoolSlowQueue
         expr: histogram_quantile(0.99, sum by (model, le) (rate(carpool_queue_seconds_bucket[5m]))) > 1
         for: 10m

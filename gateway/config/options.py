@@ -84,6 +84,10 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     keep_alive_ms: Annotated[Duration, says("How long an idle connection stays open.")] = 620_000
     max_body_bytes: Annotated[Count, says("Largest request body.")] = 256 << 20
     max_inflated_bytes: Annotated[Count, says("Largest body once decompressed or decoded.")] = 512 << 20
+    request_memory_bytes: Annotated[
+        Count | None,
+        says("Most memory that all requests hold, as decoded. Default: a quarter of all there is."),
+    ] = None
     max_json_depth: Annotated[Count, Meta(le=400), says("Deepest JSON nesting.")] = 128
     max_tensor_elements: Annotated[Count, says("Most tensor elements or table cells.")] = 100_000_000
     max_image_pixels: Annotated[Count, says("Most pixels in an image.")] = 250_000_000

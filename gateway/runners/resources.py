@@ -35,13 +35,7 @@ class Resources(Struct, frozen=True):
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The cores that this process may run on, or its container's CPU quota if that is less."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    folders = [cgroups]
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            if line.startswith("0::/"):
-                own = Path(line[4:])
-                folders += [cgroups / part for part in (own, *own.parents)]
-    for folder in folders:
+    for folder in _own_cgroups(cgroups, membership):
         with suppress(OSError, ValueError):  # Also "max", which means no quota.
             quota, period = (folder / "cpu.max").read_text().split()
             counts.append(int(quota) // int(period))
@@ -50,6 +44,28 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path(
         if first_quota > 0:
             counts.append(first_quota // int((cgroups / "cpu/cpu.cfs_period_us").read_text()))
     return max(1, min(counts))
+
+
+def usable_memory(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """The machine's memory in bytes, or its container's limit if that is less."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    files = [folder / "memory.max" for folder in _own_cgroups(cgroups, membership)]
+    for file in (*files, cgroups / "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # Also "max", which means no limit.
+            sizes.append(int(file.read_text()))
+    return min(sizes)
+
+
+def _own_cgroups(cgroups: Path, membership: Path) -> list[Path]:
+    folders = [cgroups]
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            if line.startswith("0::/"):
+                own = Path(line[4:])
+                folders += [cgroups / part for part in (own, *own.parents)]
+    return folders
 
 
 def worker_environment(

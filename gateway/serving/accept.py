@@ -7,11 +7,16 @@ import math
 from functools import partial
 from typing import Protocol
 
+import numpy as np
+
 from carpool.batching.ticket import Cause, Failure
 from carpool.handlers.errors import BadInput, MissingExtra
+from carpool.handlers.memory import NoRoom
+from carpool.handlers.memory import current as _current
 
 from ..errors import Failed, HttpError
 from ..worker.failures import failure_from, format_error
+from .budget import HEAVY_BYTES, HUGE_BYTES, UNCOUNTED_BYTES, UNCOUNTED_GROWTH, Claim
 from .description import ModelDescription, ModelName
 from .job import Job, Responder, new_job, unparsed_job
 from .models import Models
@@ -55,14 +60,27 @@ def accept(
                 deadline, priority = _deadline(models, served, options, arrival), _priority(parser, options)
                 if refusal := served.batcher.refusal(arrival, deadline, len(body), priority):
                     return refuse(models, named, responder, refusal, options, arrival)
-        if len(body) > parser.inline_bytes:
-            job = unparsed_job(models, served, responder, options, arrival)
-            job.decoding = asyncio.create_task(_decode(models, job, parser, body))
-            return job
-        inference = parser.parse(body, options)
+        size = len(body)
+        if size > parser.inline_bytes:
+            return _decode_later(models, served, responder, parser, body, options, arrival)
+        account = _current.account = models.inline_account
+        try:
+            inference = parser.parse(body, options)
+        except Exception:
+            if account.close() <= HEAVY_BYTES:
+                raise
+            return _decode_later(models, served, responder, parser, body, options, arrival)
+        finally:
+            _current.account = None
+        if (grown := account.nbytes) and account.close() > HEAVY_BYTES:
+            return _decode_later(models, served, responder, parser, body, options, arrival)
         if served is None or inference.model is not served.description:
             served = models.serving(inference.model)
-        job = new_job(models, served, responder, inference, arrival, len(body))
+        job = new_job(models, served, responder, inference, arrival, size)
+        if size > UNCOUNTED_BYTES or grown > UNCOUNTED_GROWTH:
+            claim = Claim(models.budget)
+            claim.grow(max(size + grown, 2 * job.nbytes))
+            job.claim = claim
     except Exception as error:
         return refuse(models, named, responder, failure_of(error), options, arrival)
     if job.rows:
@@ -96,20 +114,41 @@ def failure_of(error: Exception) -> Failure:
         return Failure(cause, str(error), error.status, error.retry_after)
     if isinstance(error, Failed):
         return error.failure
+    if isinstance(error, NoRoom):
+        return Failure(Cause.REFUSED, str(error), retry_after=1.0)
     if isinstance(error, BadInput | MissingExtra):
         return failure_from(error)
     return Failure(Cause.MODEL, "the server could not handle the request", format_error(error))
 
 
-async def _decode(models: Models, job: Job, parser: Parser, body: bytes) -> None:
+def _decode_later(
+    models: Models,
+    served: ServedModel | None,
+    responder: Responder,
+    parser: Parser,
+    body: bytes,
+    options: RequestOptions,
+    arrival: float,
+) -> Job:
+    job = unparsed_job(models, served, responder, options, arrival)
+    job.claim = claim = Claim(models.budget)
+    claim.add_body(len(body))
+    job.decoding = asyncio.create_task(_decode(models, job, claim, parser, body))
+    return job
+
+
+async def _decode(models: Models, job: Job, claim: Claim, parser: Parser, body: bytes) -> None:
     served, options = job.served, job.options
     queue = models.decoding if served is None else served.decoding
     deadline = _deadline(models, served, options, job.arrival)
     try:
-        work = partial(parser.parse, body, options)
-        inference = await queue.run(work, len(body), deadline, _priority(parser, options))
+        work = partial(_parse_within, claim, parser, body, options)
+        inference = await queue.run(work, len(body), deadline, _priority(parser, options), claim)
+        if isinstance(inference, Failure):
+            return job.fail(inference)
         served = models.serving(inference.model)
         job.take_over(new_job(models, served, None, inference, job.arrival, len(body)))
+        claim.queue(served.decoding.decoded)
     except Exception as error:
         job.fail(failure_of(error))
     else:
@@ -119,6 +158,29 @@ async def _decode(models: Models, job: Job, parser: Parser, body: bytes) -> None
             job.succeed_empty()
     finally:
         job.decoding = None
+
+
+def _parse_within(claim: Claim, parser: Parser, body: bytes, options: RequestOptions) -> Inference | Failure:
+    """On a thread. No exception leaves it, since a traceback would keep all that was decoded."""
+    with claim.charged():
+        try:
+            inference = _settled(parser.parse(body, options), claim, len(body))
+            return inference if claim.refusal is None else failure_of(claim.refusal)
+        except Exception as error:
+            return failure_of(claim.refusal or error)
+
+
+def _settled(inference: Inference, claim: Claim, body_bytes: int) -> Inference:
+    """Brings the claim from what decoding took to what waiting and the trip to a worker take."""
+    decoded, model = inference.decoded, inference.model
+    size = decoded.nbytes or body_bytes
+    worker_copy = size * min(decoded.rows, model.options.max_batch_size) // decoded.rows
+    is_numbers = type(decoded.data) is np.ndarray and not decoded.data.dtype.hasobject
+    held = min(claim.nbytes, size + body_bytes) if is_numbers else claim.nbytes
+    claim.grow(max(held, size + worker_copy) - claim.nbytes)
+    if claim.nbytes > HUGE_BYTES:
+        decoded.data = model.decoder.compact(decoded.data, claim.nbytes)
+    return inference
 
 
 def _deadline(models: Models, served: ServedModel | None, options: RequestOptions, arrival: float) -> float:

@@ -16,6 +16,7 @@ from carpool.batching.ticket import Cause, Failure
 from ..config.options import ModelOptions
 from ..errors import Failed
 from ..runners.resources import usable_cpus
+from .budget import Claim, Tally
 
 Result = TypeVar("Result")
 
@@ -43,6 +44,7 @@ class DecodeQueue:
         self._shared = threads
         self._slots = asyncio.Semaphore(self._threads)
         self._waiting: dict[asyncio.Future[None], asyncio.Timeout] = {}
+        self.decoded = Tally()
         self._closed = False
         self._bytes = 0
         self._seconds_each = 0.0
@@ -51,7 +53,12 @@ class DecodeQueue:
         return len(self._waiting)
 
     async def run(
-        self, work: Callable[[], Result], nbytes: int, deadline: float, priority: int = 0
+        self,
+        work: Callable[[], Result],
+        nbytes: int,
+        deadline: float,
+        priority: int = 0,
+        claim: Claim | None = None,
     ) -> Result:
         """The work's result. Raises `Failed` if it is refused or its deadline passes."""
         self._admit(nbytes, deadline)
@@ -61,12 +68,19 @@ class DecodeQueue:
         self._bytes += nbytes
         try:
             async with timeout, self._slots:
-                await self._wait_for_room(deadline, priority)
+                await self._wait_for_room(deadline, priority, claim)
                 if self._closed:
                     raise Failed(_STOPPED)
                 began = time.monotonic()
                 result = await self._on_a_thread(work, done)
                 self._learn(time.monotonic() - began)
+                if claim is not None and claim.may_fit_soon():
+                    # Or two requests that met while they grew could both be refused.
+                    del result
+                    claim.start_over()
+                    while claim.budget.decoding > claim.budget.limit // 8:
+                        await asyncio.sleep(_ROOM_POLL_SECONDS)
+                    result = await self._on_a_thread(work, done)
                 return result
         except TimeoutError:
             late = Failure(Cause.EXPIRED, "the deadline passed while the body was decoded")
@@ -113,11 +127,15 @@ class DecodeQueue:
             return
         raise Failed(Failure(Cause.REFUSED, reason, retry_after=wait))
 
-    async def _wait_for_room(self, deadline: float, priority: int) -> None:
+    async def _wait_for_room(self, deadline: float, priority: int, claim: Claim | None) -> None:
         """A decoded photo is many times its file, so bodies wait undecoded while the model is behind."""
         if self._batcher is None:
             return
-        while self._batcher.queued_bytes > self._options.max_queue_bytes // 2:
+        most = self._options.max_queue_bytes // 2
+        most_decoded = most if claim is None else min(most, claim.budget.limit // 8)
+        while (queued := self._batcher.queued_bytes) > most or (
+            queued and self.decoded.nbytes > most_decoded
+        ):
             await asyncio.sleep(_ROOM_POLL_SECONDS)
         if self._batcher.overloaded and (
             refusal := self._batcher.refusal(time.monotonic(), deadline, 0, priority)

@@ -21,6 +21,7 @@ from ..model.response_metadata import checked_warnings, merge_headers
 from ..worker.failures import failure_from
 from ..worker.messages import CallOptions, Payload, WithMetadata
 from .fingerprint import fingerprint
+from .budget import Claim
 from .models import Models
 from .request import CALLER_LEFT, Ended, Inference, RequestOptions
 from .served import ServedModel
@@ -53,6 +54,7 @@ class Job(Ticket, eq=False):
     options: RequestOptions = RequestOptions()
     inference: Inference = None  # type: ignore[assignment]  # Once it has `rows`.
     decoding: asyncio.Task[None] | None = None  # While its body is parsed on a thread.
+    claim: Claim | None = None  # On `request_memory_bytes`, until it ends.
 
     def succeed(self, result: Any, timing: Timing) -> None:
         served, responder, headers = self.served, self.responder, None
@@ -70,6 +72,8 @@ class Job(Ticket, eq=False):
             self.fail(_failure_in_reply(error))
             return
         self.responder = None
+        if self.claim is not None:
+            self.claim.release()
         meter, arrival = served.meter, self.arrival
         meter.latency.fresh.append(timing.ended - arrival)
         meter.queue_time.fresh.append(timing.started - arrival)
@@ -104,7 +108,10 @@ class Job(Ticket, eq=False):
             return
         if failure.cause is Cause.MODEL:
             failure = log_fault(failure, self.inference.model.name if self.rows else "the server", self._id())
-        if (status := responder.fail(self, failure)) is not None:
+        status = responder.fail(self, failure)
+        if self.claim is not None:
+            self.claim.release()
+        if status is not None:
             self.record(status)
 
     def cancel(self) -> None:
@@ -116,6 +123,8 @@ class Job(Ticket, eq=False):
             self.decoding.cancel()
         elif self.served is not None:
             self.served.batcher.cancel(self)
+        if self.claim is not None:
+            self.claim.release()
         responder.leave()
         self.record(CALLER_LEFT)
 
@@ -132,7 +141,7 @@ class Job(Ticket, eq=False):
     def take_over(self, parsed: Job) -> None:
         """Become this request as it has been parsed. Its caller holds on to the one object."""
         for field in self.__struct_fields__:
-            if field != "responder":
+            if field not in ("responder", "claim"):
                 setattr(self, field, getattr(parsed, field))
 
     def record(self, status: int) -> None:

@@ -12,6 +12,7 @@ import anyio
 from ..config.options import ModelOptions
 from ..config.settings import Settings
 from ..errors import Failed, HttpError, StartupError
+from .budget import InlineAccount, MemoryBudget
 from .decoding import DecodeQueue, shared_threads
 from .description import ModelDescription, input_limits
 from .meter import Meter
@@ -23,6 +24,8 @@ class Models(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.limits = input_limits(settings.server)
+        self.budget = MemoryBudget(settings.server.request_memory_bytes)
+        self.inline_account = InlineAccount()
         self.loading = True
         self.meters: dict[tuple[str, str], Meter] = {}  # By name and version.
         self.unrouted = Meter()  # For requests that reached no model.

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from carpool.batching.ticket import Cause, Failure, Timing
+from carpool.handlers import memory
 from carpool.handlers.compression import inflate
 from carpool.handlers.contract import Decoded
 from carpool.handlers.forms import ReplyForm
@@ -20,6 +21,7 @@ from ..runners.upstream.replica import Sent
 from ..server.http.exchange import Caller, HttpExchange, turn_away
 from ..server.http.plan import PlannedRequest
 from ..serving.accept import Parser, accept, failure_of
+from ..serving.budget import UNCOUNTED_BYTES
 from ..serving.description import ModelDescription
 from ..serving.job import Job
 from ..serving.request import Inference, RequestOptions
@@ -35,6 +37,7 @@ from .passing import relay, reply_of
 from .queues import Queues
 
 _AS_IT_COMES = ReplyForm()
+_STEP_BYTES = 1 << 20
 
 
 class MergingRoute(Route):
@@ -73,6 +76,8 @@ class Merging(Protocol):
 
     def read(self, body: bytes, options: RequestOptions, envelope: Envelope) -> Inference:
         destination = self._destination
+        if len(body) > UNCOUNTED_BYTES:
+            _reserve_for_merging(body)
         try:
             reading = envelope.dialect.read(body, self._headers)
         except rows.UNREADABLE:
@@ -94,6 +99,13 @@ class Merging(Protocol):
             status, fields = 200, result.fields + own_fields
         ours = ("x-batch-size", "x-request-id") if inference.options.id else ("x-batch-size",)
         return reply_of(status, [field for field in fields if field[0] not in ours], body)
+
+
+def _reserve_for_merging(body: bytes) -> None:
+    """The merged copy, and an object for each value, since any of them may be a row."""
+    memory.reserve(len(body))
+    for start in range(0, len(body), _STEP_BYTES):
+        memory.reserve(body.count(b",", start, start + _STEP_BYTES) * memory.VALUE_BYTES)
 
 
 def serve_merged(request: PlannedRequest, body: bytes, caller: Caller) -> None:
@@ -197,6 +209,9 @@ class _MergedExchange:
         job.served, job.rows = None, 0
         self._http.caller.pending = task = self._queues.relays.spawn(self._relay(job, sent))
         task.add_done_callback(lambda _: self.leave())
+        if (claim := job.claim) is not None:  # The body is held until the upstream has answered.
+            job.claim = None
+            task.add_done_callback(lambda _: claim.release())
 
     async def _relay(self, job: Job, sent: Sent | None) -> None:
         queues, envelope = self._queues, self._envelope

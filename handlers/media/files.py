@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import jsonio, media_types, multipart, npy
+from .. import jsonio, media_types, memory, multipart, npy
 from ..base64_text import decode_base64
 from ..contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Reader
 from ..errors import BadInput, TooLarge, UnsupportedMedia
@@ -36,10 +36,12 @@ class Budget:
         self.spent += nbytes
         if self.spent > self._limit:
             raise TooLarge(f"once decoded, the request is over max_inflated_bytes ({self._limit})")
+        memory.reserve(2 * nbytes)  # Decoders give it in pieces, which are then joined.
 
 
 def from_base64(text: str | bytes) -> bytes:
     """A file as base64, bare or in a data URL."""
+    memory.reserve(len(text))
     raw = text.encode("ascii", "replace") if isinstance(text, str) else text
     if prefix := _DATA_URL.match(raw):
         raw = raw[prefix.end() :]
@@ -239,8 +241,8 @@ class FileDecoder(Decoder):
             raise BadInput(f"it is empty; expected {self.wanted}")
         try:
             content = from_base64(sent)
-        except BadInput:
-            if _ADDRESS.match(sent):
+        except BadInput as error:
+            if _ADDRESS.match(sent) or isinstance(error, TooLarge):
                 raise
         else:
             if self.recognises(content):

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from .. import memory
 from ..contract import Decoded, InputLimits, InputSpec
 from ..errors import BadInput, TooLarge, UnsupportedMedia
 from .colour import in_mode, scale_png_transparency
@@ -126,11 +127,21 @@ class ImageDecoder(FileDecoder):
         budget.spend(width * height * CHANNELS[self._mode])
 
     def _pixels(self, image: Image.Image) -> NDArray[np.uint8]:
+        # Pillow holds 4 bytes a pixel, or 1 in grey. Converting and turning each make another copy.
+        depth = 1 if self._mode == "L" else 4
+        loaded = 1 if image.mode in ("1", "L", "P") else 4
+        is_as_wanted = image.mode == self._mode and not image.has_transparency_data
+        converted = 0 if is_as_wanted else depth + 8 * image.has_transparency_data
+        with memory.borrowed(image.width * image.height * (loaded + converted)):
+            return self._upright(image, depth)
+
+    def _upright(self, image: Image.Image, depth: int) -> NDArray[np.uint8]:
         image.load()  # First, because the TIFF reader turns the image itself as it loads.
         turn = _TURNS.get(_orientation(image))
         image = in_mode(image, self._mode)
         if turn is not None:
-            image = image.transpose(turn)
+            with memory.borrowed(image.width * image.height * depth):
+                image = image.transpose(turn)
         if self._size and image.size != self._size:
             image = image.resize(self._size, Image.Resampling.BICUBIC)
         return np.asarray(image).reshape(image.height, image.width, -1)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .. import memory
 from ..contract import InputLimits
 from ..errors import BadInput, MissingExtra, NotAcceptable
 from ..media_types import ARROW_FILE, ARROW_STREAM
@@ -148,6 +149,7 @@ def _source(pa: Any, column: Any, name: str) -> Any:
 
 
 def _values(column: Any) -> list[Any]:
+    memory.reserve(len(column) * memory.TEXT_BYTES)
     values: list[Any] = []
     for chunk in column.chunks:
         for start in range(0, len(chunk), STEP // 4):

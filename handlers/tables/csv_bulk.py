@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import memory
 from ..contract import InputLimits
 from ..tensors import EXACT_IN_FLOAT
 from .csv_header import Header
@@ -153,6 +154,8 @@ def _parse(
                 rows += len(chunk)
                 if rows * width > limits.max_tensor_elements:
                     break
+                check_size(rows, width, limits)
+                memory.reserve_up_to(rows * (width - len(guesses)) * memory.TEXT_BYTES, "texts")
                 for place, (_, column) in enumerate(chunk.items()):
                     if place in guesses:
                         pieces[place].append(column.to_numpy())

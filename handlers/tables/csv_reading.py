@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .. import memory
 from ..charsets import as_utf8
 from ..contract import InputLimits
 from ..errors import BadInput, TooLarge
@@ -47,6 +48,7 @@ def read_csv(
         body = sheet_as_csv(body, parameters, declared, limits)
         parameters = {"header": parameters.get("header", "")}
     refuse_binary(body)
+    memory.reserve(2 * len(body))
     body = as_utf8(body, parameters.get("charset"))
     if body.endswith(b"\x1a"):  # The end-of-file mark of DOS.
         body = body[:-1]
@@ -119,6 +121,7 @@ def _read_cells(
     def flush() -> None:
         check_size(len(lines), width, limits)
         check_growth(8 * (len(lines) * width - len(text)), limits)  # Short rows are filled.
+        memory.reserve_up_to(len(lines) * width * memory.TEXT_BYTES, "texts")
         for place, column in enumerate(columns):
             column += cells[place::width]
         cells.clear()

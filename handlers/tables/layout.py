@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import memory
 from ..contract import Decoded, InputLimits
 from ..errors import BadInput, TooLarge
 
 MAX_COLUMNS = 100_000
 STEP = 1 << 15  # Cells in one call into C. The event loop can take the GIL between such calls.
+_CELL_BYTES = 24  # As read, as its column's type, and as packed.
+_COLUMN_BYTES = 512
 
 # The `struct` code of each type that is packed as it is.
 PACKED = {"float64": "d", "float32": "f", "float16": "e", "bool": "?"} | {
@@ -97,6 +100,7 @@ def check_size(rows: int, columns: int, limits: InputLimits) -> None:
         raise TooLarge(f"the table has more than {MAX_COLUMNS} columns")
     if rows * columns > limits.max_tensor_elements:
         raise TooLarge(f"the table has more than {limits.max_tensor_elements} cells (max_tensor_elements)")
+    memory.reserve_up_to(rows * columns * _CELL_BYTES + columns * _COLUMN_BYTES, "cells")
 
 
 def check_growth(nbytes: int, limits: InputLimits) -> None:
@@ -105,6 +109,7 @@ def check_growth(nbytes: int, limits: InputLimits) -> None:
         raise TooLarge(
             f"the table inflates to more than {limits.max_inflated_bytes} bytes (max_inflated_bytes)"
         )
+    memory.reserve_up_to(2 * nbytes, "inflated table")
 
 
 def steps(values: Any) -> Iterator[Any]:

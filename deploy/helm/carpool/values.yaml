@@ -35,6 +35,8 @@ autoscaling:
   maxReplicas: 10
   queueDepth: 32  # Waiting requests in the average pod.
 
+# Requests may hold a quarter of the memory limit (request_memory_bytes). With no limit, that is a quarter of
+# the node's memory, so set one that suits your model, as in limits: {memory: 2Gi}.
 resources:
   requests: {cpu: "1", memory: 512Mi}
 podAnnotations: {}

@@ -51,7 +51,7 @@ def repository_router(api: OpenInferenceApi, server: Server) -> APIRouter:
 
 
 async def _read_object(request: Request, api: OpenInferenceApi) -> dict[str, Any]:
-    body, limits = await read_body(request, api.registry.settings.server.max_body_bytes), api.registry.limits
+    body, limits = await read_body(request, api.registry), api.registry.limits
     encoding = request.headers.get("content-encoding", "")
 
     def parse() -> Any:

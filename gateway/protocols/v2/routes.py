@@ -177,7 +177,7 @@ async def _permitted_body(
     api: OpenInferenceApi, server: Server, request: Request, permission: Permission, kind: type[T]
 ) -> T:
     server.permit(permission, read_head(request.scope).headers)
-    body = await read_body(request, api.registry.settings.server.max_body_bytes)
+    body = await read_body(request, api.registry)
     if len(body) > MAX_SETTINGS_BYTES:
         raise HttpError(413, f"this route takes a body of at most {MAX_SETTINGS_BYTES} bytes")
     return convert(jsonio.loads(body or b"{}", api.registry.limits), kind)

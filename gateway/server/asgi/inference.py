@@ -30,11 +30,7 @@ class InferenceApp:
         if request is None:
             raise HttpError(404, f"no route for {head.method} {head.path[:200]!r}")
         try:
-            body = (
-                b""
-                if request.refusal
-                else await read_body(Request(scope, receive), service.options.max_body_bytes)
-            )
+            body = b"" if request.refusal else await read_body(Request(scope, receive), service.registry)
         except ClientDisconnect:
             return
         except HttpError as error:

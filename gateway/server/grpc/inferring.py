@@ -11,6 +11,8 @@ from urllib.parse import unquote
 
 from msgspec import structs
 
+from carpool.handlers import memory
+
 from ...errors import HttpError
 from ...protocols.base import options_for_log, read_options
 from ...protocols.v2.api import OpenInferenceApi
@@ -27,12 +29,13 @@ from ...wire.v2.messages import count_in, flag_in
 from ...wire.v2.tensors import Array
 from .bursts import Bursts
 from .fast_path import Plan, Plans
-from .messages import is_typed, parse, to_request, to_response
+from .messages import is_typed, parse, to_request, to_response, without_tensors
 
 if TYPE_CHECKING:
     from ..service import Service
 
 _WANTS_FINAL = "triton_enable_empty_final_response"
+_LONG_MESSAGE_BYTES = 4 << 20  # Its tensors are not parsed until its turn, and then on a thread.
 
 
 class Accepted:
@@ -56,7 +59,9 @@ class Accepted:
             self._plan, self._taken = taken.plan, taken
             self.model_name, self.typed = taken.plan.model_name, taken.plan.typed
             return 0
-        message = self._message = parse("ModelInferRequest", data)
+        is_long = len(data) > _LONG_MESSAGE_BYTES
+        message = parse("ModelInferRequest", without_tensors(data) if is_long else data)
+        self._message = None if is_long else message
         self.model_name = ModelName(message.model_name, message.model_version or None)
         self.typed, parameters = is_typed(message), chosen_values(message.parameters)
         self.wants_final = self._in_stream and flag_in(parameters, _WANTS_FINAL)
@@ -80,7 +85,10 @@ class Accepted:
         return inference
 
     def _parse_in_full(self, body: bytes, options: RequestOptions) -> Inference:
-        message = parse("ModelInferRequest", body) if self._message is None else self._message
+        if (message := self._message) is None:
+            memory.reserve(2 * len(body))  # Protobuf's copy, and the one that it hands out.
+            message = parse("ModelInferRequest", body)
+            self.typed = is_typed(message)
         self._plan = self._message = None
         inference = to_inference(
             self._model, to_request(message), options, self._inferring.memory, over_grpc=True

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from carpool.handlers import memory
 from carpool.handlers.errors import BadInput
-from carpool.handlers.tensors import object_array, show
+from carpool.handlers.tensors import show
 
 from ...errors import HttpError
 from ...protocols.v2.outputs import output_tensors, reply_parameters
@@ -30,12 +31,46 @@ CONTENTS = {
     **dict.fromkeys(TEXT_TYPES, ("bytes_contents", "object")),
 }
 
+_TENSOR_FIELDS = (5, 7)  # `inputs` and `raw_input_contents`.
+_LENGTH_DELIMITED = 2
+_MOST_FIELDS = 10_000
+
 
 def parse(kind: str, data: bytes) -> Any:
     try:
         return MESSAGES[kind].FromString(data)
     except (DecodeError, UnicodeError):
         raise BadInput("the message is not one that this method takes") from None
+
+
+def without_tensors(data: bytes) -> bytes:
+    """A `ModelInferRequest` less its inputs and their raw contents, found without parsing them."""
+    kept: list[bytes] = []
+    position = 0
+    try:
+        for _ in range(_MOST_FIELDS):
+            if position == len(data):
+                return b"".join(kept)
+            tag, start = _varint(data, position)
+            if tag & 7 != _LENGTH_DELIMITED:  # All of its known fields are.
+                break
+            length, start = _varint(data, start)
+            if tag >> 3 not in _TENSOR_FIELDS:
+                kept.append(data[position : start + length])
+            position = start + length
+    except IndexError:
+        pass
+    return data
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = 0
+    for count in range(10):
+        value |= (data[position + count] & 127) << 7 * count
+        if data[position + count] < 128:
+            return value, position + count + 1
+    raise IndexError
 
 
 def request_id_in(data: bytes) -> str:
@@ -86,8 +121,9 @@ def typed_values(name: str, datatype: str, contents: Any) -> Array:
     if datatype not in CONTENTS:
         raise BadInput(f"input {show(name)} has datatype {show(datatype)}, which typed contents cannot hold")
     field, dtype = CONTENTS[datatype]
-    values = list(getattr(contents, field))
-    return object_array(values) if dtype == "object" else np.array(values, dtype)
+    values = getattr(contents, field)
+    memory.reserve(len(values) * (memory.TEXT_BYTES if dtype == "object" else 3 * np.dtype(dtype).itemsize))
+    return np.fromiter(memory.paced(values), dtype, len(values))
 
 
 def to_response(inference: Inference, result: Mapping[str, Array], typed: bool) -> Any:

@@ -78,7 +78,7 @@ class AsgiExchange:
             request.expects = False
             self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while not self._over:
-            if request.chunks or (request.complete and not self._body_read):
+            if request.held or (request.complete and not self._body_read):
                 self._body_read = request.complete
                 body = self._take_body(request)
                 return {"type": "http.request", "body": body, "more_body": not request.complete}

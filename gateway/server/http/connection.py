@@ -9,9 +9,10 @@ import asyncio
 from functools import cached_property
 from typing import cast
 
+from ...protocols.requests import SMALL_BODY_BYTES
 from ...wire.http import JSON, Reply, header_lines
 from .exchange import Pending
-from .incoming import CLOSE, SMALL_BODY_BYTES
+from .incoming import CLOSE
 from .lane import Lane
 from .parsed import ParsedRequests
 from .scanner import CHUNKED, Scanned, read_chunks

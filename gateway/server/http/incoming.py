@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import unquote
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 200
-SMALL_BODY_BYTES = 64 << 10  # Never refused for want of room.
 
 CLOSE = b"connection: close\r\n"
 KEEP_ALIVE = b"connection: keep-alive\r\n"
@@ -28,7 +28,7 @@ class Incoming:
     planned: PlannedRequest | None = None  # None: it is for the ASGI app.
     keeps_plan = False  # It was accepted before the server closed.
     size = 0  # Of the body so far.
-    held = 0  # Of the part that is in `chunks`.
+    held = 0  # Of the part that is in `buffer`.
     complete = False
     discard = False  # The answer does not depend on the rest of the body.
     error: HttpError | None = None  # Answer with this and close: the stream can no longer be followed.
@@ -41,7 +41,7 @@ class Incoming:
         self.version = version
         self.keep_alive = False
         self.expects = version == "1.1" and (head.headers.get("expect") or "").lower() == "100-continue"
-        self.chunks: list[bytes] = []
+        self.buffer = io.BytesIO()  # It grows in place, where a join would need the memory twice.
 
 
 class Listener(Protocol):

@@ -25,6 +25,7 @@ class Lane:
         self.app = app
         self.connections: set[Connection] = set()
         self.tasks = Background()  # Of the ASGI app.
+        self.budget = service.registry.budget
         self.held_bytes = 0  # Of bodies that are still arriving.
         self.most_held_bytes = max(4 * service.options.max_body_bytes, 256 << 20)
         self.client_timeout = service.options.client_timeout_ms / 1000

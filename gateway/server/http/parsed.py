@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import io
 from collections import deque
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from ...errors import HttpError
-from ...protocols.requests import body_too_large
+from ...protocols.requests import SMALL_BODY_BYTES, body_too_large, check_length, claim_body
 from ...serving.accept import failure_of
+from ...serving.budget import Claim
 from ...wire.http import Head, error_reply
 from .asgi_bridge import AsgiExchange
 from .exchange import turn_away
-from .incoming import CLOSE, KEEP_ALIVE, SMALL_BODY_BYTES, Incoming, RequestParser
+from .incoming import CLOSE, KEEP_ALIVE, Incoming, RequestParser
 from .states import ANSWER_BEGUN, BUSY, CAUGHT_UP, GAVE_UP, NOT_LISTENING
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class ParsedRequests:
         self._parser = RequestParser(self, connection.client)
         self._line: deque[Incoming] = deque()
         self._held = 0  # Bytes of bodies that nobody has taken yet.
+        self._claims: dict[Incoming, Claim] = {}  # For those of them that are not small.
         self._patience = self._lane.client_timeout
         self._is_reading = True
         self._is_advancing = False  # An answer given at once leads back to `advance`.
@@ -68,8 +71,8 @@ class ParsedRequests:
         if planned is None:
             return
         request.discard = planned.refusal is not None
-        if int(request.head.headers.get("content-length") or 0) > service.options.max_body_bytes:
-            raise body_too_large(service.options.max_body_bytes)
+        length = int(request.head.headers.get("content-length") or 0)
+        check_length(length, service.options.max_body_bytes, None if request.discard else self._lane.budget)
 
     def on_chunk(self, request: Incoming, chunk: bytes) -> None:
         lane, size = self._lane, len(chunk)
@@ -82,7 +85,10 @@ class ParsedRequests:
             return
         if lane.held_bytes + size > lane.most_held_bytes and request.size > SMALL_BODY_BYTES:
             raise HttpError(503, f"uploads in progress already hold {lane.most_held_bytes} bytes")
-        request.chunks.append(chunk)
+        if request.held + size > SMALL_BODY_BYTES:
+            claim = self._claims.get(request) or self._claims.setdefault(request, Claim(lane.budget))
+            claim_body(claim, request.held + size)
+        request.buffer.write(chunk)
         request.held += size
         self._held += size
         lane.held_bytes += size
@@ -91,11 +97,8 @@ class ParsedRequests:
 
     def take_body(self, request: Incoming) -> bytes:
         """As much of the body as has come, and not yet been taken."""
-        body = b"".join(request.chunks)
-        request.chunks.clear()
-        self._held -= request.held
-        self._lane.held_bytes -= request.held
-        request.held = 0
+        body = request.buffer.getvalue()
+        self._let_go(request)
         if not self._is_reading:
             self.regulate()
         return body
@@ -148,12 +151,21 @@ class ParsedRequests:
         self.advance()
 
     def abandon(self) -> None:
-        self._line.clear()
+        for request in list(self._claims):
+            self._let_go(request)
         if self._parser.current is not None:
-            self._parser.current.chunks.clear()
-            self._parser.current.held = 0
+            self._let_go(self._parser.current)
+        self._line.clear()
         self._lane.held_bytes -= self._held
         self._held = 0
+
+    def _let_go(self, request: Incoming) -> None:
+        request.buffer = io.BytesIO()
+        self._held -= request.held
+        self._lane.held_bytes -= request.held
+        request.held = 0
+        if (claim := self._claims.pop(request, None)) is not None:
+            claim.release()
 
     def _waits_for_us(self) -> bool:
         current = self._parser.current

@@ -44,6 +44,9 @@ class ServiceCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
         yield from self._histograms()
+        budget = self._service.registry.budget
+        yield GaugeMetricFamily("carpool_request_memory_bytes", "Memory that requests hold.", budget.used)
+        yield GaugeMetricFamily("carpool_request_memory_limit_bytes", "The most that they may.", budget.limit)
         snapshots = [(model, model.batcher.snapshot()) for model in self._service.registry.all_versions()]
         for name, meaning, read in _GAUGES:
             gauge = GaugeMetricFamily(name, meaning, labels=_LABELS)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from carpool.handlers import memory
 from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import BadInput
 from carpool.handlers.npy import check_size
@@ -78,11 +79,13 @@ def _unpack_numbers(name: str, datatype: str, data: memoryview) -> Array:
         raise BadInput(f"{name} has {len(data)} bytes, but each {datatype} takes {stored.itemsize}")
     array: Array = np.frombuffer(data, stored)
     if datatype == "BF16":
+        memory.reserve(4 * len(data))
         return (array.astype(np.uint32) << 16).view(np.float32)
     return array.astype(bool) if datatype == "BOOL" else array
 
 
 def _unpack_texts(name: str, data: memoryview, most: int) -> Array:
+    memory.reserve(len(data) + min(most, len(data) // _LENGTH.size) * memory.TEXT_BYTES)
     offsets = _text_offsets(name, data, most)
     return object_array([bytes(data[start + _LENGTH.size : stop]) for start, stop in pairwise(offsets)])
 
