@@ -2,8 +2,8 @@
 
     python -m benchmarks.memory [FORMAT ... | mix]
 
-Each format is sent at a usual size, at ten times that, and just past what the budget allows. `mix` sends all of
-them at once for a while, beside small requests. Memory is resident, of all the server's processes together.
+Each format is sent at a usual size, at ten times that, and just past what the budget allows. `mix` sends
+all of them at once for a while, beside small requests. Memory is resident, of all the server's processes.
 """
 
 from __future__ import annotations
@@ -88,6 +88,10 @@ def csv(rows: int, columns: int) -> bytes:
     return (header + "\n" + (",".join(["1.5"] * columns) + "\n") * rows).encode()
 
 
+def parquet(rows: int) -> bytes:
+    return saved(pd.DataFrame(np.ones((rows, 4)), columns=[*"abcd"]).to_parquet)
+
+
 def form(count: int) -> bytes:
     head = b'--cut\r\nContent-Disposition: form-data; name="x"; filename="x.npy"\r\n\r\n'
     return head + npy(count) + b"\r\n--cut--\r\n"
@@ -130,7 +134,11 @@ FORMATS = {
     ),
     "npy": Format("array", {}, npy, 5_000_000, 60_000_000),
     "parquet": Format(
-        "table", {}, lambda n: saved(pd.DataFrame(np.ones((n, 4)), columns=[*"abcd"]).to_parquet), 250_000, 3_000_000
+        "table",
+        {},
+        parquet,
+        250_000,
+        3_000_000,
     ),
     "multipart": Format("array", typed("multipart/form-data; boundary=cut"), form, 5_000_000, 60_000_000),
     "image": Format("image", {}, png, 4_000_000, 44_000_000),
@@ -226,7 +234,9 @@ def mix(server: Server, seconds: float) -> None:
     with watching(server) as watch, ThreadPoolExecutor(len(FORMATS) + 1) as threads:
         small = threads.submit(call, FORMATS["json-items"], [b'"hello"', tiny_items(1000)], 0.05)
         large = list(threads.map(lambda name: call(FORMATS[name], bodies[name], 0.5), FORMATS))
-    print(f"mix: {idle:.0f} MB before, {watch.peak:.0f} MB at most; /healthz {watch.longest_wait * 1000:.0f} ms")
+    print(
+        f"mix: {idle:.0f} MB before, {watch.peak:.0f} MB at most; /healthz {watch.longest_wait * 1000:.0f} ms"
+    )
     print(f"large requests: {dict(sum(large, Counter()))}; small requests: {dict(small.result())}")
 
 

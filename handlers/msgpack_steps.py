@@ -14,7 +14,12 @@ from .errors import BadInput
 
 STEP_BYTES = 128 << 10
 
-_SIZES: dict[type, int] = {list: memory.LIST_BYTES, dict: memory.DICT_BYTES, str: memory.TEXT_BYTES, bytes: memory.TEXT_BYTES}
+_SIZES: dict[type, int] = {
+    list: memory.LIST_BYTES,
+    dict: memory.DICT_BYTES,
+    str: memory.TEXT_BYTES,
+    bytes: memory.TEXT_BYTES,
+}
 _CONTAINERS = frozenset({list, dict})
 _LONG_HEADS = {0xDC: (list, 2), 0xDD: (list, 4), 0xDE: (dict, 2), 0xDF: (dict, 4)}  # With the count's bytes.
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")

@@ -20,8 +20,8 @@ from ..model.context import Context
 from ..model.response_metadata import checked_warnings, merge_headers
 from ..worker.failures import failure_from
 from ..worker.messages import CallOptions, Payload, WithMetadata
-from .fingerprint import fingerprint
 from .budget import Claim
+from .fingerprint import fingerprint
 from .models import Models
 from .request import CALLER_LEFT, Ended, Inference, RequestOptions
 from .served import ServedModel

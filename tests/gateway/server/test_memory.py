@@ -127,10 +127,10 @@ def test_what_does_not_fit_now_gets_503_on_any_model_and_small_requests_pass(ser
 
 def test_bodies_behind_a_busy_model_wait_undecoded(server):
     """Decoded, they would be over twice the budget."""
-    body = tiny_lists(80_000)
+    body = b"[" + b"0," * 200_000 + b"0]"
     calls = [lambda: server.post("/items", content=body)] * 14
     replies = server.together(lambda: server.post("/items", json="hold"), calls)
-    assert [reply.json() for reply in replies] == [80_001] * 14
+    assert [reply.json() for reply in replies] == [200_001] * 14
 
 
 def test_a_caller_that_leaves_gives_its_share_back(server):
@@ -141,7 +141,9 @@ def test_a_caller_that_leaves_gives_its_share_back(server):
 
 def test_grpc_shares_the_budget(server):
     def infer(megabytes):
-        request = MESSAGES["ModelInferRequest"](model_name="array", raw_input_contents=[bytes(megabytes << 20)])
+        request = MESSAGES["ModelInferRequest"](
+            model_name="array", raw_input_contents=[bytes(megabytes << 20)]
+        )
         request.inputs.add(name="x", datatype="UINT8", shape=[1, megabytes << 20])
         return call(request.SerializeToString())
 
