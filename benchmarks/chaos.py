@@ -3,8 +3,11 @@
     python -m benchmarks.chaos [--requests 200000] [--seconds 600]
 
 Every request has its own id and number, and a tenth have a parameter value of their own. One in a hundred
-is bad, in one of four ways, and one in two hundred hangs up. It exits with 1 unless every good request
-got its own answer, every bad one its own error, and the front's memory and descriptors stayed level.
+is bad, in one of four ways, and one in two hundred hangs up. Nobody reads the log, the model leaks until it
+fails, a request spoils its worker now and then, and one caller keeps retrying a request that kills it.
+
+It exits with 1 unless every good request got its own answer, every bad one its own error, and the front's
+memory and descriptors stayed level.
 """
 
 from __future__ import annotations
@@ -21,19 +24,43 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import count, repeat
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import uvloop
 
 MODEL = """
-import time, carpool
+import os, time, carpool
+
+spoiled, leaked = False, 0
+
+def note(event):
+    with open("events", "a") as events:
+        print(event, file=events)
 
 @carpool.model(workers=2, example={"n": 0, "fault": ""})
 def work(items: list[dict], *, add: int = 0):
+    global spoiled, leaked
     time.sleep(0.0005)
+    print("a call for", len(items))
+    if spoiled:
+        raise RuntimeError("unspecified launch failure")
+    if leaked > 4000:
+        raise MemoryError
+    leaked += len(items)
+    if leaked > 4000:
+        note("workers out of memory")
     for item in items:
+        if item["fault"] == "killer":
+            note("workers killed by the retried request")
+            os._exit(1)
+        if item["fault"] == "spoiler":
+            note("workers spoiled")
+            spoiled = True
+            raise RuntimeError("unspecified launch failure")
         if item["fault"] == "invalid":
             raise ValueError(f"invalid {item['n']}")
         if item["fault"] == "broken":
@@ -45,7 +72,22 @@ CONNECTIONS = 128
 PATIENCE_S = 40
 KILL_EVERY_S = 1.5
 RELOAD_EVERY_S = 5.0
+SPOIL_EVERY_S = 10.0
+RETRY_EVERY_S = 0.1
 MEMORY_SLACK = 1.15
+
+
+def request_for(n: int, add: int, fault: str) -> bytes:
+    body = json.dumps({"n": n, "fault": fault}).encode()[: -1 if fault == "garbled" else None]
+    head = f"POST /work?add={add} HTTP/1.1\r\nx-request-id: {n}\r\ncontent-length: {len(body)}"
+    return head.encode() + b"\r\n\r\n" + body
+
+
+async def reply_from(reader: asyncio.StreamReader) -> tuple[int, str]:
+    async with asyncio.timeout(PATIENCE_S):
+        lines = await reader.readuntil(b"\r\n\r\n")
+        answer = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", lines)[0]))
+    return int(lines[9:12]), answer.decode()
 
 
 class Chaos:
@@ -64,9 +106,7 @@ class Chaos:
                 self.levels.append((self.server.memory_info().rss >> 20, self.server.num_fds()))
             fault = self.chance.choice(list(FAULTS)) if self.chance.random() < 0.01 else ""
             add = n if self.chance.random() < 0.1 else 0
-            body = json.dumps({"n": n, "fault": fault}).encode()[: -1 if fault == "garbled" else None]
-            head = f"POST /work?add={add} HTTP/1.1\r\nx-request-id: {n}\r\ncontent-length: {len(body)}"
-            request = head.encode() + b"\r\n\r\n" + body
+            request = request_for(n, add, fault)
             if self.chance.random() < 0.005:
                 writer.write(request[: self.chance.choice([20, -3, None])])
                 writer.close()
@@ -74,17 +114,14 @@ class Chaos:
                 reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
                 continue
             writer.write(request)
-            async with asyncio.timeout(PATIENCE_S):
-                lines = await reader.readuntil(b"\r\n\r\n")
-                answer = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", lines)[0]))
-            self.judge(n, add, fault, int(lines[9:12]), answer.decode())
+            self.judge(n, add, fault, *await reply_from(reader))
         writer.close()
 
     def judge(self, n: int, add: int, fault: str, status: int, answer: str) -> None:
         if not fault:
             right = status == 200 and answer == str(3 * n + add)
         else:
-            right = status == FAULTS[fault] and "secret" not in answer
+            right = status == FAULTS.get(fault, 500) and "secret" not in answer
             right &= re.findall(r"invalid (\d+)", answer) == ([str(n)] if fault == "invalid" else [])
         self.counts[f"{'bad' if fault else 'good'} request, {'right' if right else 'WRONG'}"] += 1
         if not right:
@@ -101,16 +138,37 @@ class Chaos:
         while True:
             await asyncio.sleep(RELOAD_EVERY_S)
             self.server.send_signal(signal.SIGHUP)
+            self.counts["reloads asked for"] += 1
+
+    async def harm(self, fault: str, numbers: Iterator[int], pause: float) -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        with closing(writer):
+            for n in numbers:
+                await asyncio.sleep(pause)
+                writer.write(request_for(n, 0, fault))
+                self.judge(n, 0, fault, *await reply_from(reader))
+                self.counts[f"{fault} requests"] += 1
+
+    async def count_dropped_lines(self) -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        writer.write(b"GET /metrics HTTP/1.1\r\nhost: chaos\r\n\r\n")
+        counts = re.findall(r"^carpool_log_dropped_lines_total\S* (\S+)", (await reply_from(reader))[1], re.M)
+        self.counts["log lines dropped"] = round(sum(map(float, counts)))
+        writer.close()
 
     async def run(self, seconds: float) -> None:
-        troubles = [asyncio.create_task(self.kill_workers()), asyncio.create_task(self.reload())]
+        killer = self.harm("killer", repeat(0), RETRY_EVERY_S)
+        spoiler = self.harm("spoiler", count(-1, -1), SPOIL_EVERY_S)
+        troubles = list(map(asyncio.create_task, [self.kill_workers(), self.reload(), killer, spoiler]))
         try:
             async with asyncio.timeout(seconds):
                 await asyncio.gather(*(self.client() for _ in range(CONNECTIONS)))
         except TimeoutError:
             self.problems.append("a request hung, or the run was out of time")
         for trouble in troubles:
-            trouble.cancel()
+            if not trouble.cancel():
+                self.problems.append(f"a troublemaker stopped early: {trouble.exception()!r}")
+        await self.count_dropped_lines()
 
     def check_levels(self) -> None:
         """The last quarter against the second: the first is still filling caches."""
@@ -126,17 +184,20 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=200_000)
     parser.add_argument("--seconds", type=float, default=600, help="give up after this long")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "events").touch()
         Path(folder, "model.py").write_text(MODEL)
-        command = [sys.executable, "-m", "carpool", "serve", "model.py", "--port=0"]
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, text=True) as server:
+        command = [sys.executable, "-m", "carpool", "serve", "model.py", "--port=0", "--access-log"]
+        with subprocess.Popen(command, cwd=folder, stdout=PIPE, stderr=PIPE, text=True) as server:
             try:
-                port = int(re.findall(r":(\d+)", server.stdout.readline())[0])
+                banner = next(line for line in server.stdout if "is ready at" in line)
+                port = int(re.findall(r":(\d+)", banner)[0])
                 chaos, began = Chaos(port, psutil.Process(server.pid), arguments.requests), time.monotonic()
                 uvloop.run(chaos.run(arguments.seconds))
             finally:
                 server.terminate()
-        chaos.counts["reloads"] = Path(log.name).read_text().count("INFO reloaded")
+                server.wait()  # With its output still unread.
+        chaos.counts.update(Path(folder, "events").read_text().splitlines())
     print(
         f"{time.monotonic() - began:.0f} s",
         *(f"{what}: {n:,}" for what, n in sorted(chaos.counts.items())),

@@ -33,14 +33,14 @@ class Health:
         self.probe: Payload | None = None
         self.learns = True  # Whether an answered request may become the probe.
         self.in_outage = False
-        self._may_rerun = may_rerun
+        self.may_rerun = may_rerun
         self._learned_at = self._spoiled_at = self._failed_at = self._restart_at = -inf
         self._restart_pause = FIRST_OUTAGE_RESTART
         self._harmless_until: dict[Hashable, float] = {}
 
     def warmed_up(self) -> None:
         """All that has been answered so far is the example. If there is one, it stays the probe."""
-        self.learns = self._may_rerun and self.probe is None
+        self.learns = self.may_rerun and self.probe is None
 
     def learn(self, now: float, answered: Payload) -> None:
         """Keeps the smallest of the recent requests."""
@@ -62,7 +62,7 @@ class Health:
 
     def is_final(self, requests: int) -> bool:
         """Whether the failure of such a call would reach its callers."""
-        return requests == 1 or not self._may_rerun
+        return requests == 1 or not self.may_rerun
 
     def doubts(self, now: float, fault: Fault, requests: int, final_failures: int) -> bool:
         """Whether to look into a failed call. `final_failures` counts those in a row, with this one."""

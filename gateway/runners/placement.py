@@ -62,7 +62,7 @@ def placement_for(target: Target, server: ServerOptions, in_process: bool) -> Pl
 def log_gpus(name: str, options: ModelOptions, slot: int, replica: Replica, gpus: list[str]) -> None:
     """Say what a worker got, of what the options ask for."""
     asked = f"device {options.devices[slot % len(options.devices)]}" if options.devices else "a GPU"
-    if isinstance(replica, ThreadReplica):
+    if options.devices and isinstance(replica, ThreadReplica):
         message = "%s: devices has no effect on a model on a thread, which has the server's own GPUs: %s"
         log.warning(message, name, ", ".join(gpus) or "none")
     elif gpus:

@@ -172,7 +172,8 @@ class WorkerPool:
             return
         while self.health.in_outage and not replica.ended.done():
             await asyncio.wait([replica.ended], timeout=_OUTAGE_PROBE_SECONDS)
-            if self._batcher.is_busy(replica) or replica.ended.done():
+            is_free = not (self._batcher.is_busy(replica) or replica.ended.done())
+            if not (is_free and self.health.is_useless(time.monotonic())):
                 continue
             self._batcher.remove_worker(replica)
             failure = await self._probe(replica)
@@ -205,13 +206,15 @@ class WorkerPool:
         except asyncio.CancelledError:
             await replica.stop()
             raise
-        if failure is not None or self.health.probe is None:
+        if replica.ended.done():  # That says nothing of an outage.
+            if self.health.learns:
+                self.health.forget_probe()  # A caller's request must not cost one worker after another.
+        elif failure is not None:
             self.health.restart_was_futile(time.monotonic())
-        if failure is not None:
             message = "%s: a new worker fails too, so the cause is outside it, and restarts are put off: %s"
             log.error(message, self._label, cause_of(failure), extra={"ends_in_cause": True})
-        if replica.ended.done() and self.health.learns:
-            self.health.forget_probe()  # A caller's request must not cost one worker after another.
+        elif self.health.probe is None:
+            self.health.restart_was_futile(time.monotonic())  # Until a call shows otherwise.
 
     async def _replace(self, slot: int, in_doubt: bool = False) -> Replica:
         failures = 0

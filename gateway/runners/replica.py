@@ -43,6 +43,7 @@ class Replica(ABC):
         self._probing = Background()
         self._final_failures = 0  # In a row.
         self._failing_since = 0.0
+        self._last_call_failed = False  # And no probe has been answered since.
         self._question: asyncio.Future[Any] | None = None
 
     @abstractmethod
@@ -114,6 +115,7 @@ class Replica(ABC):
         self.received(Broken(f"its worker {how}"))
         failure = Failure(Cause.MODEL, "the model's worker died", f"the worker {how}")
         while self._probes:
+            self.is_spoiled = True  # Or the probe is what kills, which trying it on the next will show.
             self._probes.popitem()[1].end(failure)
         while self._calls:
             self.died_in_call = True
@@ -146,7 +148,7 @@ class Replica(ABC):
             call.finish(answers.results, answers.rows)
 
     def _worked(self, payload: Payload | None = None) -> None:
-        self._final_failures = 0
+        self._final_failures, self._last_call_failed = 0, False
         self.health.worked()
         if payload is not None and self.health.learns:
             self.health.learn(time.monotonic(), payload)
@@ -159,6 +161,7 @@ class Replica(ABC):
         if health.probe is not None or fault.failure.cause is Cause.MODEL:
             self._final_failures += health.is_final(requests)
         if not health.doubts(now, fault, requests, self._final_failures):
+            self._last_call_failed = True
             self._report(answers)
         elif health.probe is not None:
             self._probing.spawn(self._examine(call, answers, fault))
@@ -184,13 +187,14 @@ class Replica(ABC):
             self._give_up(answers.call_id, fault, "is spoiled")
 
     def _give_up(self, call_id: int, fault: Fault, how: str) -> None:
-        """The call ends as if it had killed the worker, so its rows run again on another."""
+        """Its rows run again on another worker: as suspects, if it was the first call to fail."""
         call = self._calls.pop(call_id)
         self.is_spoiled = self.died_in_call = True
         self.health.spoiled(time.monotonic())
         self.kill()
         self.lost(how)
-        call.fail(Fault(Trouble.DIED, fault.failure))
+        may_be_innocent = self._last_call_failed and self.health.may_rerun
+        call.fail(Fault(Trouble.UNAVAILABLE if may_be_innocent else Trouble.DIED, fault.failure))
 
     def _hear_probe(self, message: Answers | StreamUpdate) -> None:
         if isinstance(message, Answers):

@@ -33,7 +33,7 @@ class ModelDescription(Struct, frozen=True, eq=False):
     parameters: Parameters
     plain_decoder: Decoder  # Asks for no kept columns: for a reply that has no place for them.
     hints: BodyHints  # How the options say that a native body is laid out.
-    gpu_workers: int = 0  # How many of its first workers got the GPU that the options ask for.
+    gpu_workers: int = 0  # How many of its first workers wanted a GPU and got one.
 
     __hash__ = object.__hash__
 

@@ -146,7 +146,7 @@ class Launch:
         if replica is None:
             replica, _ = await self._open(self._placement.resources(options, slot), options)
         loaded = await _ask_or_stop(replica, load, options)
-        if load.wants_gpu:
+        if load.wants_gpu or loaded.gpus:
             log_gpus(name, options, slot, replica, loaded.gpus)
         return replica, loaded
 

@@ -46,6 +46,10 @@ class Executor:
         self._contexts: dict[int, Context] = {}  # By request id.
         self._logged: list[logging.LogRecord] | None = None
 
+    @property
+    def chose_gpu(self) -> bool:
+        return self._compute_type == "gpu"
+
     def run(self, batch: Batch, channel: FrontChannel) -> Answers:
         started = time.monotonic()
         # With one request in the call, what is logged can be about no other.

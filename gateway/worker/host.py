@@ -60,9 +60,8 @@ class Host:
     def _load(self, message: LoadModel) -> Loaded:
         model = self._models[message.attribute]
         self._executor = Executor(model, {**options_of(model).get("init", {}), **message.init})
-        return Loaded(
-            self._executor.signature, self._users_files(), visible_gpus() if message.wants_gpu else []
-        )
+        gpus = visible_gpus() if message.wants_gpu or self._executor.chose_gpu else []
+        return Loaded(self._executor.signature, self._users_files(), gpus)
 
     def _note_opened(self, event: str, args: tuple[Any, ...]) -> None:
         if event != "open" or self._opened is None:

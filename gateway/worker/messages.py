@@ -51,7 +51,7 @@ class LoadModel(Struct):
 class Loaded(Struct):
     signature: Signature
     files: list[str]  # The user's files that were read on the way, if `OpenTarget.watch` asked.
-    gpus: list[str] = []  # The names of those that it can use, if `LoadModel.wants_gpu`.
+    gpus: list[str] = []  # The names of those that it can use, if its options or its model want one.
 
 
 class Broken(Struct):
