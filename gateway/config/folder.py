@@ -59,7 +59,7 @@ def watched_paths(repository: Path) -> list[Path]:
         for folder in _folders(repository):
             paths += [folder, folder / OPTIONS_FILE]
             for version in _versions(folder):
-                paths += [version, *(version / name for name in MODEL_FILES)]
+                paths += [version, *(version / name for name in (*MODEL_FILES, "MLmodel"))]
     return paths
 
 
@@ -68,8 +68,10 @@ def _sole_model(version: Path) -> Target:
     if (version / "model.py").is_file():
         return parse_target("model.py", version)
     files = [name for name in MODEL_FILES if (version / name).is_file()]
-    if not files:
-        raise StartupError(f"{version} has none of {', '.join(MODEL_FILES)}")
+    if not files or format_of(version):
+        if folder := next((name for name in (".", "model") if format_of(version / name)), None):
+            return parse_target(folder, version)
+        raise StartupError(f"{version} has none of {', '.join(MODEL_FILES)}, MLmodel")
     present = [name for name in files if format_of(version / name)] or files[:1]
     # What lies beside one of these two is its helper, such as a pickled scaler.
     present = [name for name in present if name in ("model.onnx", "model.joblib")] or present

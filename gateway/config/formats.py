@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,9 +21,21 @@ class Format(Struct, frozen=True):
     has_content: Callable[[Path], bool] | None = None
 
 
+def _starts_as(pattern: bytes) -> Callable[[Path], bool]:
+    def has_content(path: Path) -> bool:
+        with path.open("rb") as file:
+            return re.match(pattern, file.read(4096), re.DOTALL) is not None
+
+    return has_content
+
+
+MLFLOW = Format("MLflow", (), "mlflow_folder:MLflowModel")
 FORMATS = (
     Format("ONNX", (".onnx",), "onnx_file:OnnxModel"),
     Format("joblib", (".joblib", ".pkl"), "joblib_file:Estimator"),
+    Format("XGBoost", (".json", ".ubj"), "booster_files:XGBoostModel", _starts_as(rb"\s*\{.{0,64}learner")),
+    Format("LightGBM", (".txt",), "booster_files:LightGBMModel", _starts_as(rb"tree\r?\nversion=")),
+    Format("CatBoost", (".cbm",), "booster_files:CatBoostModel"),
 )
 SUFFIXES = tuple(dict.fromkeys(suffix for known in FORMATS for suffix in known.suffixes))
 
@@ -30,6 +43,8 @@ SUFFIXES = tuple(dict.fromkeys(suffix for known in FORMATS for suffix in known.s
 def format_of(path: Path) -> Format | None:
     """The first that fits this file's extension and content."""
     try:
+        if path.is_dir():
+            return MLFLOW if (path / "MLmodel").is_file() else None
         for known in FORMATS:
             if path.suffix.lower() in known.suffixes and (not known.has_content or known.has_content(path)):
                 return known

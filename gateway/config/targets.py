@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from ..errors import StartupError
 from .declared import declared_in
-from .formats import SUFFIXES, required_format
+from .formats import SUFFIXES, format_of, required_format
 
 RESERVED_NAMES = frozenset(
     {"v1", "v2", "models", "invocations", "ping", "health", "healthz", "readyz", "version"}
@@ -69,6 +69,8 @@ def parse_target(text: str, folder: Path) -> Target:
         source = f"hf:{local.resolve()}" if local.is_dir() else text
         return Target(kind="ready", source=source, name=name or _name_from(Path(source[3:]).name))
     if text and os.path.isdir(path := Path(os.path.abspath(folder / os.path.expanduser(text)))):
+        if format_of(path):
+            return Target(kind="ready", source=str(path), name=name or _name_from(path.name))
         if name is not None:
             raise StartupError(f"{text} is a folder, so it takes no name: the folders in it name its models")
         return Target(kind="folder", source=str(path))
@@ -126,4 +128,5 @@ def _existing(text: str, folder: Path) -> Path:
 
 
 def _name_from(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").lower()
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").lower() or "model"
+    return f"{name}-model" if name in RESERVED_NAMES else name

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .streaming import Stream
 
 
 class ReadyMadeModel:
+    example: Any = None  # The option of that name. Set on the class, before the model is made.
     compute_type: str | None = None  # "cpu" or "gpu": it picks its own device, so its options do not tell.
     token_stream: Stream | None = None  # Set for a call in which some caller takes tokens.

@@ -16,21 +16,31 @@ from carpool.handlers.schema import Tensor
 from ..errors import StartupError
 from ..logs import log
 from ..model.declaration import model
-from .estimator_inputs import input_annotation, is_sklearn
+from ..model.ready_made import ReadyMadeModel
+from .bare_boosters import as_estimator
+from .column_kinds import as_trained
+from .company import lone_answers, one_by_one, same_in_company
+from .estimator_inputs import Described, read_input
+from .estimator_steps import has_own_code, is_sklearn
 from .signatures import signature
 
 _METHODS = ("predict", "predict_proba", "decision_function", "score_samples", "transform")
+_BROKEN = (ImportError, NameError, OSError)  # No row is to blame for these.
 _VOTING_FORESTS = ("RandomForestClassifier", "ExtraTreesClassifier")
 
 
 @model(max_batch_size=1024)
-class Estimator:
+class Estimator(ReadyMadeModel):
     """A scikit-learn estimator. Each output is named after the method that gives it."""
 
     @staticmethod
-    def read(path: Path, init: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-        estimator = load(path, bool(init.get("allow_version_mismatch")))
-        return estimator, {"labels": class_names(estimator)}
+    def load(path: Path, init: Mapping[str, Any]) -> Any:
+        return load(path, bool(init.get("allow_version_mismatch")))
+
+    @classmethod
+    def read(cls, path: Path, init: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        saved = _described(cls.load(path, init))
+        return saved, {"labels": class_names(saved.estimator)}
 
     def __init__(
         self,
@@ -42,6 +52,8 @@ class Estimator:
     ) -> None:
         if isinstance(estimator, str | Path):
             estimator = load(Path(estimator), allow_version_mismatch)
+        saved = _described(estimator)
+        estimator = saved.estimator
         self._methods = _methods(estimator, [outputs] if isinstance(outputs, str) else outputs)
         # A pipeline's transformers run once, however many outputs there are.
         split = is_sklearn(estimator, "Pipeline") and len(estimator) > 1 and len(self._methods) > 1
@@ -51,9 +63,39 @@ class Estimator:
         results: dict[str, Any] = dict.fromkeys(self._methods, np.ndarray)
         if "predict_proba" in results and (names := class_names(estimator)):
             results["predict_proba"] = Annotated[np.ndarray, Tensor(None, (len(names),))]
-        self.__signature__ = signature([("input", input_annotation(estimator, columns))], results)
+        with warnings.catch_warnings(action="ignore"):  # About rows that nobody sent.
+            self._input = read_input(saved, columns, self.example, self._predict)
+            self._one_by_one = not self._shares_calls(has_own_code(estimator))
+        self.__signature__ = signature([("input", self._input.annotation)], results)
 
     def __call__(self, rows: Any) -> dict[str, Any]:
+        return one_by_one(self._answer, rows) if self._one_by_one else self._answer(rows)
+
+    def _shares_calls(self, own_code: bool) -> bool:
+        rows, alone = self._input.rows, {}
+        try:
+            alone = {} if rows is None else lone_answers(self._answer, rows)
+        except Exception as error:
+            if self._input.is_known and (not own_code or isinstance(error, _BROKEN)):
+                raise StartupError(
+                    f"the model cannot answer a row made from its own metadata: "
+                    f"{type(error).__name__}: {error}"
+                ) from error
+        if len(alone) > 1:
+            if same_in_company(self._answer, rows, alone):
+                return True
+            cause = "A row's result depends on the rows beside it"
+        elif not own_code:
+            return True
+        else:
+            cause = "The model answers no made-up rows, so batches could not be tried (an example may help)"
+        log.warning("%s: rows run one by one, which is slower.", cause)
+        return False
+
+    def _answer(self, rows: Any) -> dict[str, Any]:
+        return self._predict(as_trained(rows, self._input.casts) if self._input.casts else rows)
+
+    def _predict(self, rows: Any) -> dict[str, Any]:
         if self._front is not None:
             rows = self._front.transform(rows)
         results: dict[str, Any] = {}
@@ -92,6 +134,11 @@ def load(path: Path, allow_version_mismatch: bool) -> Any:
     return estimator
 
 
+def _described(loaded: Any) -> Described:
+    saved = loaded if isinstance(loaded, Described) else Described(loaded)
+    return saved._replace(estimator=as_estimator(saved.estimator))
+
+
 def class_names(estimator: Any) -> tuple[str, ...]:
     classes = getattr(estimator, "classes_", None)
     return tuple(map(str, classes)) if isinstance(classes, np.ndarray) and classes.ndim == 1 else ()
@@ -116,8 +163,8 @@ def _mismatch(path: Path, caught: list[warnings.WarningMessage]) -> tuple[str, b
 
 def _load_error(path: Path, error: Exception) -> Exception:
     missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
-    if missing == "sklearn":
-        return MissingExtra(path.name, "sklearn")
+    if missing in ("sklearn", "xgboost", "lightgbm", "catboost"):
+        return MissingExtra(path.name, missing)
     if missing.startswith(("sklearn.", "numpy.")) or (
         isinstance(error, AttributeError) and "'sklearn." in str(error)
     ):
@@ -157,4 +204,11 @@ def _by_row(result: Any, method: str) -> Any:
     if method == "predict_proba" and isinstance(result, list) and result and np.ndim(result[0]) == 2:
         # With several targets, it is a list by target.
         return [list(row) for row in zip(*(target.tolist() for target in result), strict=True)]
+    if (
+        method == "predict"
+        and getattr(result, "ndim", 1) == 2
+        and hasattr(result, "columns")
+        and result.shape[1] > 1
+    ):
+        return result.to_dict("records")
     return result.to_numpy() if hasattr(result, "to_numpy") else result

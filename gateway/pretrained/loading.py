@@ -24,7 +24,7 @@ def model_class(source: str, init: Mapping[str, Any]) -> type:
         base, task = class_for(source[3:], init)
         return _bound(base, source[3:], init, Path(source[3:]).name, task=task)
     path = Path(source)
-    if not path.is_file():
+    if not path.exists():
         raise StartupError(f"there is no file {source}")
     module, _, name = required_format(path).served_by.partition(":")
     base = getattr(importlib.import_module(f".{module}", __package__), name)

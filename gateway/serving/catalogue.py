@@ -96,7 +96,7 @@ def inspect_folders(settings: Settings) -> None:
         folders = model_folders(repository)
         if not folders and not (settings.server.allow_control or settings.server.reload):
             raise StartupError(
-                f"{repository} holds no model: a repository has NAME/VERSION/model.py, .onnx or .joblib, "
+                f"{repository} holds no model: a repository has NAME/VERSION/model.py or a saved model, "
                 "as in fraud/1/model.onnx. A Hugging Face model's folder is given as hf:FOLDER"
             )
         for path in (folder / name for folder in folders for name in OTHER_SERVERS_FILES):

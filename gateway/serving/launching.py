@@ -86,6 +86,8 @@ class Launch:
             # The worker that did the finding can serve, if the decorator asked for nothing else.
             fits = self._placement.resources(options, 0) == resources
             load = LoadModel(attribute, options.init, wants_gpu=bool(options.devices or options.gpus))
+            if target.kind == "ready":
+                load.example = options.example
             starts.append((name, options, load, scout if fits else None))
             scout = None if fits else scout
         if scout is not None:

@@ -59,6 +59,8 @@ class Host:
 
     def _load(self, message: LoadModel) -> Loaded:
         model = self._models[message.attribute]
+        if message.example is not None:
+            model.example = message.example
         self._executor = Executor(model, {**options_of(model).get("init", {}), **message.init})
         gpus = visible_gpus() if message.wants_gpu or self._executor.chose_gpu else []
         return Loaded(self._executor.signature, self._users_files(), gpus)

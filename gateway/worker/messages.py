@@ -46,6 +46,7 @@ class LoadModel(Struct):
     attribute: str
     init: dict[str, Any]
     wants_gpu: bool = False
+    example: Any = None  # For a ready-made model, which learns its columns' types from it.
 
 
 class Loaded(Struct):

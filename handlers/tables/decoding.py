@@ -23,7 +23,7 @@ from .names import check_names, places
 from .orients import Shaper, Table, by_position, checked_index, from_pandas, has_table_schema
 from .row_fast_path import RowFastPath
 from .schema import CATEGORY, categories_of
-from .values import to_column
+from .values import to_column, to_model_column
 
 _STARTS_AS_JSON = re.compile(rb"[\xef\xbb\xbf\xff\xfe\0\s]*(?:[\[{]|\Z)")
 _SAMPLES = {"str": "text", "bytes": "text", "date": "2024-01-31", "decimal": "1.50", CATEGORY: "a"}
@@ -35,7 +35,11 @@ class FrameDecoder(Decoder):
 
     def __init__(self, spec: InputSpec, limits: InputLimits) -> None:
         self._limits = limits
-        self._declared = spec.columns
+        self._declared = self._in_csv = spec.columns
+        self._to_column = to_column
+        if spec.options.get("from_model"):
+            self._to_column = to_model_column
+            self._in_csv = tuple((name, kind or "str") for name, kind in spec.columns or ())
         self._names = None if spec.columns is None else [name for name, _ in spec.columns]
         self._shaper = Shaper(spec.name, self._names, limits)
         self._rows = RowFastPath(spec.columns, limits)
@@ -142,7 +146,7 @@ class FrameDecoder(Decoder):
         return read_keeping_digits
 
     def _read_csv(self, body: bytes, parameters: Mapping[str, str]) -> Decoded:
-        return read_csv(body, parameters, self._declared, self._limits, self._finish, as_text=self._as_text)
+        return read_csv(body, parameters, self._in_csv, self._limits, self._finish, as_text=self._as_text)
 
     def _read_arrow(self, body: bytes) -> Decoded:
         table = arrow.read_table(body, self._names, self._limits)
@@ -202,7 +206,7 @@ class FrameDecoder(Decoder):
         columns = []
         for place, source in enumerate(sources):
             try:
-                columns.append(to_column(source, self._declared[place][1] if self._declared else None))
+                columns.append(self._to_column(source, self._declared[place][1] if self._declared else None))
             except BadCell as error:
                 raise BadInput(f"{table.place(error.row)}, column {shown(names[place])}: {error}") from None
         if self._for_arrow:

@@ -10,7 +10,7 @@ from ..annotations import unwrap
 from ..arrow_frames import takes_arrow
 from ..contract import Decoder, InputLimits, InputSpec, Joiner
 from .decoding import FrameDecoder, SeriesDecoder
-from .schema import Columns, type_name
+from .schema import Columns, ModelColumns, type_name
 
 
 def describe(name: str, annotation: Any) -> InputSpec | None:
@@ -35,6 +35,8 @@ def describe(name: str, annotation: Any) -> InputSpec | None:
             )
     columns = schemas[0].columns if schemas else None
     options = {"arrow": True} if is_arrow else {}
+    if schemas and isinstance(schemas[0], ModelColumns):
+        options["from_model"] = True
     if origin.__name__ != "Series":
         return InputSpec(name, "frame", columns=columns, options=options)
     if columns is not None and len(columns) > 1:

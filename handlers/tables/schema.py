@@ -82,13 +82,22 @@ class Columns:
 
     # `Annotated[...]` is cached by equality, so two orders of the same columns must differ.
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Columns) and self.columns == other.columns
+        return isinstance(other, Columns) and type(other) is type(self) and self.columns == other.columns
 
     def __hash__(self) -> int:
         return hash(self.columns)
 
     def __repr__(self) -> str:
         return f"Columns({dict(self.columns)!r})"
+
+
+class ModelColumns(Columns):
+    """Columns read from a saved model, whose author never saw how a request is typed.
+
+    An untyped column is not guessed at, and a float may be true or false, since models do not record that.
+    """
+
+    __slots__ = ()
 
 
 def type_name(declared: Any) -> str:

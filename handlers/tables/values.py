@@ -14,7 +14,7 @@ import numpy as np
 
 from ..tensors import EXACT_IN_FLOAT
 from .layout import PACKED, STEP, BadCell, Column, listed, packed_dtype, steps
-from .numbers import NumberStyle, guess_numbers, is_missing, read_numbers, spellings
+from .numbers import NumberStyle, guess_numbers, is_missing, is_number, read_numbers, spellings
 from .schema import CATEGORY, NULLABLE, categories_of, category_name
 from .times import Instants, as_text, to_dates, to_datetimes
 
@@ -24,6 +24,7 @@ _NUMBERS = frozenset({int, float, NoneType})
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "0", "0.0"), False
 )
+_AS_DIGIT = {"true": "1", "false": "0"}
 _NUMPY_NAMES = {np.dtype(name): name for name in PACKED}  # `dtype.name` takes microseconds.
 
 
@@ -51,6 +52,26 @@ def to_column(source: Any, declared: str | None) -> Column:
             return column
         source = _python_values(source, declared)
     return _infer(source) if declared is None else _convert(source, declared)
+
+
+def to_model_column(source: Any, declared: str | None) -> Column:
+    """As `to_column`, for one of `ModelColumns`."""
+    if declared is None and isinstance(source, Text):
+        for row, cell in enumerate(source.cells):
+            if cell and (is_number(cell) or is_missing(cell) or cell.lower() in ("true", "false")):
+                cause = "may or may not be text, and the model does not tell the column's type"
+                raise BadCell(row, cell, f"{cause}; send JSON, or declare the type in init.columns")
+        return to_column(source, "str")
+    try:
+        return to_column(source, declared)
+    except BadCell:
+        if declared != "float64":
+            raise
+    if isinstance(source, Text):
+        cells = [_AS_DIGIT.get(cell.lower(), cell) for cell in source.cells]
+        return to_column(source._replace(cells=cells), declared)
+    values = source if isinstance(source, list) else _python_values(source, declared)
+    return to_column([int(value) if type(value) is bool else value for value in values], declared)
 
 
 def _as_it_is(source: Any, declared: str | None) -> Column | None:

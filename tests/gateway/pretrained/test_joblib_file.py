@@ -58,7 +58,12 @@ def test_a_pipeline_on_named_columns(path, last):
     )
     pipeline = make_pipeline(columns, last).fit(ROWS, LABELS)
     model = served(pipeline, path)
-    assert input_of(model).columns == (("zip", "str"), ("amount", "float64"), ("note", "str"), ("n", None))
+    assert input_of(model).columns == (
+        ("zip", "str"),
+        ("amount", "float64"),
+        ("note", "str"),
+        ("n", "float64"),
+    )
     assert declared_options(type(model))["labels"] == ("fine", "fraud")
     result = model(ROWS)
     assert (
