@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import memory
 from .contract import InputLimits
 from .errors import BadInput, TooLarge
+
+_ENTRY_BYTES = 24  # An entry's indices, once they are spelled out.
 
 _Arrays = Mapping[str, NDArray[Any]]
 _Entries = tuple[tuple[NDArray[Any], ...], NDArray[Any]]  # An array of indices for each axis, and the values.
@@ -27,6 +30,8 @@ def to_dense(arrays: _Arrays, limits: InputLimits) -> NDArray[Any]:
     try:
         shape, dtype = tuple(arrays["shape"].tolist()), arrays["data"].dtype
         _check_size(shape, dtype.itemsize, limits)
+        cells = math.prod(max(int(size), 1) for size in shape)
+        memory.reserve(cells * dtype.itemsize + arrays["data"].size * _ENTRY_BYTES)
         indices, values = _READERS[arrays["format"].astype(str).item()](arrays, shape)
         if dtype.kind not in "biuf" or len(indices) != len(shape):
             raise ValueError

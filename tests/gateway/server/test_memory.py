@@ -76,6 +76,10 @@ def tiny_lists(count):
     return b"[" + b"[0]," * count + b"[0]]"
 
 
+def empty_sparse_matrix(file):
+    np.savez(file, format="coo", shape=[4000, 4000], data=[1.0], row=[0], col=[0])
+
+
 NEVER_FIT = {
     "json": lambda: ("items", tiny_lists(600_000), {}),
     "gzip": lambda: ("items", gzip.compress(b" " * BUDGET, 1), {"content-encoding": "gzip"}),
@@ -87,6 +91,7 @@ NEVER_FIT = {
     ),
     "npy": lambda: ("array", npy(30), {}),
     "npz": lambda: ("array", saved(lambda file: np.savez_compressed(file, np.zeros(BUDGET, "u1"))), {}),
+    "sparse": lambda: ("array", saved(empty_sparse_matrix), {}),
     "csv": lambda: ("table", b"a,b\n" + b"x,y\n" * 500_000, {"content-type": "text/csv"}),
     "parquet": lambda: ("table", saved(pd.DataFrame({"a": np.zeros(3_000_000, "i1")}).to_parquet), {}),
     "png": lambda: ("image", saved(lambda file: Image.new("1", (4000, 4000)).save(file, "png")), {}),
