@@ -44,6 +44,8 @@ class Health:
 
     def learn(self, now: float, answered: Payload) -> None:
         """Keeps the smallest of the recent requests."""
+        if answered.is_huge:
+            return
         known, options = self.probe, answered.options
         if known is not None and answered.rows > known.rows and now - self._learned_at < RECENT_SECONDS:
             return

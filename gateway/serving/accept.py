@@ -148,6 +148,7 @@ async def _decode(models: Models, job: Job, claim: Claim, parser: Parser, body: 
             return job.fail(inference)
         served = models.serving(inference.model)
         job.take_over(new_job(models, served, None, inference, job.arrival, len(body)))
+        job.payload.is_huge = claim.nbytes > HUGE_BYTES
         claim.queue(served.decoding.decoded)
     except Exception as error:
         job.fail(failure_of(error))

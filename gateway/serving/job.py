@@ -132,7 +132,9 @@ class Job(Ticket, eq=False):
         whole = self.payload
         assert self.served is not None
         piece = self.served.pieces.cut(whole.data, start, stop)
-        return Payload(piece, stop - start, False, structs.replace(whole.form, part=True), whole.options)
+        return Payload(
+            piece, stop - start, False, structs.replace(whole.form, part=True), whole.options, whole.is_huge
+        )
 
     def fingerprint(self) -> bytes | None:
         # What a step of a sequence does to the model depends on the steps before it.

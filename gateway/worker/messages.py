@@ -75,6 +75,7 @@ class Payload(Struct, gc=False):
     single: bool  # It is one item, not a list of one.
     form: ReplyForm
     options: CallOptions | None = None
+    is_huge: bool = False  # Nothing may keep it once it is answered: its memory is no longer counted.
 
 
 class Batch(RequestColumns):
