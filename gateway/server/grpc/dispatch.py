@@ -47,6 +47,7 @@ class _Call:
             return await self._behaviour(request, self._headers, context)
         except Exception as error:
             verdict = describe(error)
+        del request  # The abort's traceback keeps this frame until the next collection.
         await context.abort(*verdict)
         return None
 

@@ -125,6 +125,7 @@ class Inferring:
             raise
         finally:
             self._bursts.open_calls -= 1
+            del data  # A failure's traceback keeps this frame until the next collection.
         response: bytes = accepted.response(answer.result).SerializeToString()
         if answer.headers:
             context.set_trailing_metadata(tuple(filter(_suits_metadata, answer.headers.items())))
