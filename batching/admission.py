@@ -1,16 +1,18 @@
-"""Refuses, on arrival, a request that has no room or no chance."""
+"""Refuses, on arrival, a request that has no chance of being in time."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from math import inf
+from math import ceil, inf
 
+from .bulk import SHARES, Bulk
 from .call import RunningCall
 from .cost import Cost
+from .costs import Costs
 from .isolation import Isolation
-from .limits import Limits
-from .ticket import Cause, Failure, Ticket
-from .waiting import Flow, Queue, level_of
+from .pieces import SplitRequest
+from .ticket import Cause, Failure
+from .waiting import Party, Queue, level_of, sample, sampled_sum
 
 SHEDDING_SECONDS = 1.0  # How long a refusal marks the model as overloaded.
 SPARE = 0.125  # Of a call, for each of the first two calls in the backlog.
@@ -20,103 +22,159 @@ NOT_OVERTAKEN = 0.6
 UNLUCKY = 1.25  # The re-runs ahead of a request may take this much longer than is usual.
 
 TOO_LATE = Failure(Cause.REFUSED, "the model is too busy to answer before the deadline", retry_after=1.0)
+TOO_LONG = Failure(
+    Cause.REFUSED,
+    "the model cannot answer this many rows before the deadline: send fewer, or allow more time",
+    retry_after=1.0,
+)
 
 
 class Admission:
-    def __init__(self, limits: Limits, queue: Queue, cost: Cost, isolation: Isolation) -> None:
+    def __init__(self, queue: Queue, bulk: Bulk, costs: Costs, isolation: Isolation) -> None:
         # A request with more time than base + per_row * queued rows needs no closer look.
         self.base = self.per_row = 0.0
         self.refused_at = -inf
-        self._limits, self._queue, self._cost = limits, queue, cost
-        self._isolation = isolation
+        self._queue, self._bulk, self._costs, self._isolation = queue, bulk, costs, isolation
         self._free_at: list[float] = []  # When each worker is expected to be free. Empty: refuse nothing.
-        self._rows = 1
-        self._call = 0.0
+        self._max_rows = 1
         self._many_keys_at = -inf
-        self._full = Failure(
-            Cause.REFUSED, f"the queue is full: {limits.max_queue} requests are waiting", retry_after=1.0
-        )
-        self._heavy = Failure(
-            Cause.REFUSED,
-            f"the queue is full: it holds at most {limits.max_queue_bytes} bytes of requests",
-            retry_after=1.0,
-        )
+        self._longest_call = 0.0  # Lately.
+
+    def note_call(self, seconds: float) -> None:
+        self._longest_call = max(seconds, 0.95 * self._longest_call)
 
     def update(self, now: float, calls: Collection[RunningCall], idle: int, max_rows: int) -> None:
-        cost = self._cost
+        self._max_rows = max_rows
         if len(self._queue.flows) > 1:
             self._many_keys_at = now
-        if not cost.trusted or not (calls or idle):
+        if self._costs.streams or not (calls or idle):
             self._free_at, self.base, self.per_row = [], 0.0, 0.0
             return
         self._free_at = sorted([-inf] * idle + [call.expected_end for call in calls])
-        # The best that the model is not known to be unable to do, since a refusal must be certain.
-        self._rows = max(1, int(min(max_rows, cost.ceiling() / cost.row_work)))
-        self._call = cost.of_rows(self._rows)
-        self.base = max(self._free_at[-1] - now, 0.0) + 3 * self._call
-        self.per_row = self._call / self._rows
+        rows, call = self._full_call(self._costs.main)
+        if now - self._many_keys_at < SHEDDING_SECONDS:  # Each row may need a call of its own.
+            rows, call = 1, max(call, self._longest_call)
+        self.per_row = (1 + SHARES[0] * bool(self._bulk.count)) * call / rows
+        self.base = max(self._free_at[-1] - now, 0.0) + 3 * call + self.per_row * self._queue.held
         if self._isolation.shares:
             self.base = inf
 
-    def no_room(self, nbytes: int) -> Failure | None:
-        queue, limits = self._queue, self._limits
-        if queue.count >= limits.max_queue:
-            return self._full
-        if queue.count and queue.nbytes + nbytes > limits.max_queue_bytes:
-            return self._heavy
-        return None
-
-    def check(self, now: float, ticket: Ticket) -> Failure | None:
-        failure = self.no_room(ticket.nbytes)
-        if failure is None and ticket.sequence is None and self._cost.knows(ticket.key):
-            flow = self._queue.flows.get(ticket.key)
-            backlog = self._backlog(flow, ticket.priority) if flow else 0
-            failure = self._too_late(now, ticket.deadline, backlog, ticket.key)
-        if failure is not None:
-            self.refused_at = now
-        return failure
-
-    def check_undecoded(self, now: float, deadline: float, nbytes: int, priority: int) -> Failure | None:
-        """Without the key. Other keys' rows may run after this request, so they prove nothing."""
-        failure, queue = self.no_room(nbytes), self._queue
-        if failure is None and len(queue.flows) == 1 and now - self._many_keys_at > SHEDDING_SECONDS:
-            (flow,) = queue.flows.values()
-            if self._cost.knows(flow.key):
-                failure = self._too_late(now, deadline, self._backlog(flow, priority), flow.key)
-        if failure is not None:
-            self.refused_at = now
-        return failure
-
-    def _backlog(self, flow: Flow, priority: int) -> int:
-        """The work that will run before a new request, in average rows."""
-        level, rows, padded = level_of(priority), 0, 0
-        for bucket in flow.buckets.values():
-            if bucket.level <= level:
-                rows += bucket.rows
-                padded += bucket.rows * bucket.longest
-        return int(NOT_OVERTAKEN * padded / self._cost.row_work) if self._queue.by_length else rows
-
-    def _too_late(self, now: float, deadline: float, backlog: int, key: Hashable) -> Failure | None:
-        free_at = self._free_at
+    def check(
+        self, now: float, deadline: float, key: Hashable, rows: int, priority: int, caller: int
+    ) -> Failure | None:
+        free_at, cost = self._free_at, self._costs.of(key)
         if not free_at:
             return None
-        calls, mates = divmod(backlog, self._rows)
+        level = level_of(priority)
+        per_call, call = self._full_call(cost)
+        backlog = self._backlog(key, cost, level, caller)
+        calls, mates = divmod(backlog, per_call)
         rounds, worker = divmod(calls, len(free_at))
-        if free_at[worker] == -inf and not rounds:
+        others, by_pace = self._others(now, key, level, caller, calls + 1)
+        if free_at[worker] == -inf and not rounds and not others:
             return None  # An idle worker refuses nothing.
-        if each := self._isolation.seconds_each(key):
-            flow = self._queue.flows.get(key)
-            share = backlog / max(self._queue.rows, backlog, 1) if flow else 0.0
-            ahead = share * (self._queue.count - self._queue.held) + self._queue.held + 1
-            if (
-                max(free_at[0], now) + UNLUCKY * each * ahead / len(free_at) + self._cost.of_rows(1)
-                > deadline
-            ):
-                return TOO_LATE
-        if calls and now - self.refused_at < SHEDDING_SECONDS:
-            # Some must be refused anyway, so keep those that will fit a full call with time to spare.
-            own = self._call * (self._cost.curve.margin + SPARE * min(rounds, 2))
+        if now + self._with_reruns(now, key, backlog) > deadline:
+            return TOO_LATE
+        if not cost.trusted or not (calls or cost.is_current(now)):
+            if not others:
+                return None
+            call = own = 0.0  # The wait alone may be too long.
+        elif (calls or others) and now - self.refused_at < SHEDDING_SECONDS:
+            # Some must be refused anyway, so keep those that will fit their call with time to spare.
+            own = call if calls else cost.of_rows(mates + rows)
+            own *= cost.curve.margin + SPARE * (2 if others else min(rounds, 2))
         else:
-            own = self._cost.of_rows(mates + 1)
-        end = max(free_at[worker], now) + self._cost.discount(key) * (rounds * self._call + own)
-        return TOO_LATE if end > deadline else None
+            own = cost.of_rows(mates + rows)
+        wait = rounds * call + others / len(free_at)
+        if self._bulk.count:
+            wait *= 1 + SHARES[0]
+        return TOO_LATE if max(free_at[worker], now) + max(wait, by_pace) + own > deadline else None
+
+    def check_undecoded(self, now: float, deadline: float, priority: int, caller: int) -> Failure | None:
+        """Without the key or the rows, which is possible only while all requests are alike."""
+        flows = self._queue.flows
+        if len(flows) != 1 or self._bulk.count or now - self._many_keys_at <= SHEDDING_SECONDS:
+            return None
+        return self.check(now, deadline, next(iter(flows)), 1, priority, caller)
+
+    def check_large(self, now: float, split: SplitRequest, position: int) -> Failure | None:
+        bulk, workers, max_rows = self._bulk, len(self._free_at), self._max_rows
+        cost = self._costs.of(split.ticket.key)
+        # A model may cut long inputs short, so only timings of like lengths say what these will cost.
+        if not workers or split.size_left[cost.measure] > 2 * cost.row_work * split.rows_left:
+            return None
+        if bulk.is_hopeless(now, split, max_rows, workers):
+            return TOO_LONG
+        if not (ahead := bulk.seconds_ahead(now, split, position, max_rows)):
+            return None
+        seconds = ahead + cost.curve.margin * bulk.expected(now, split, max_rows)
+        return TOO_LATE if max(self._free_at[0], now) + seconds / workers > split.ticket.deadline else None
+
+    def _with_reruns(self, now: float, key: Hashable, backlog: int) -> float:
+        """The time to an answer for a key that has bad requests; otherwise 0."""
+        if not (each := self._isolation.seconds_each(key)):
+            return 0.0
+        queue, free_at = self._queue, self._free_at
+        ahead = backlog / max(queue.rows, backlog, 1) * (queue.count - queue.held) + queue.held + 1
+        return (
+            max(free_at[0] - now, 0.0)
+            + UNLUCKY * each * ahead / len(free_at)
+            + self._costs.of(key).of_rows(1)
+        )
+
+    def _full_call(self, cost: Cost) -> tuple[int, float]:
+        """Rows and seconds: the best that the model is not known to be unable to do."""
+        rows = max(1, int(min(self._max_rows, cost.ceiling() / cost.row_work)))
+        return rows, cost.of_rows(rows)
+
+    def _backlog(self, key: Hashable, cost: Cost, level: int, caller: int) -> int:
+        """The work of its own key that will run before a new request, in average rows."""
+        flow = self._queue.flows.get(key)
+        if flow is None:
+            return 0
+        weight = NOT_OVERTAKEN / cost.row_work if self._queue.by_length else 0.0
+        higher, by_caller = 0.0, {caller: 0.0}
+        for bucket in flow.buckets.values():
+            rows = bucket.rows * (weight * bucket.longest or 1)
+            if bucket.level < level:
+                higher += rows
+            elif bucket.level == level:
+                by_caller[bucket.caller] = by_caller.get(bucket.caller, 0.0) + rows
+        own = by_caller[caller]  # Callers share each call evenly.
+        return int(higher + sum([min(rows, own + 1) for rows in by_caller.values()]))
+
+    def _others(self, now: float, key: Hashable, level: int, caller: int, calls: int) -> tuple[float, float]:
+        """Seconds of other work that come before a key's next `calls`, and the wait at its party's pace."""
+        queue = self._queue
+        held = queue.held - self._bulk.count
+        seconds = self._costs.main.of_rows(held) if held else 0.0
+        if len(queue.flows) <= (key in queue.flows) and now - self._many_keys_at > SHEDDING_SECONDS:
+            return seconds, 0.0
+
+        def work(party: Party, most_each: float) -> tuple[float, float]:
+            """The calls that its other keys need, and their seconds."""
+            flows, weight = sample(party.flows.values())
+            count = total = 0.0
+            for flow in flows:
+                if flow.key != key:
+                    cost, rows = self._costs.of(flow.key), sum(b.rows for b in flow.buckets_of(party))
+                    needed = ceil(rows / self._full_call(cost)[0])
+                    count += min(needed, most_each)
+                    total += min(needed, most_each) * cost.of_rows(rows / needed)
+            return weight * count, weight * total
+
+        def within_turns(party: Party) -> float:
+            needed, seconds = work(party, turns) if party is not own else (0, 0.0)
+            return seconds * min(1.0, turns / needed) if needed else 0.0
+
+        own, turns, by_pace = queue.party_for(key, level, caller), float(calls), 0.0
+        if own is not None:
+            needed, own_seconds = work(own, calls)
+            turns, seconds = turns + needed, seconds + own_seconds
+            by_pace = (turns - 1) * own.pace  # Counts those who will come later, and take turns too.
+        for other_level, parties in queue.parties.items():
+            if other_level < level:
+                seconds += sampled_sum(parties.values(), lambda party: work(party, inf)[1])
+            elif other_level == level:
+                seconds += sampled_sum(parties.values(), within_turns)
+        return seconds, by_pace

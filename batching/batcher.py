@@ -11,10 +11,12 @@ from typing import Any, Protocol
 from .admission import SHEDDING_SECONDS
 from .ledger import deliver_failure
 from .limits import Limits, Snapshot
-from .pieces import request_of
+from .pieces import SplitRequest, request_of
+from .room import DISPLACED, Room
 from .scheduler import Scheduler
 from .states import RUNNING, still_at
 from .ticket import Cause, Failure, Ticket, Timing
+from .waiting import level_of
 from .warmup import WarmUp
 from .worker import Worker
 
@@ -49,7 +51,8 @@ class Batcher:
         self._clock = clock
         self._scheduler = scheduler = Scheduler(limits, clock, self._step, on_call)
         self._queue, self._ledger, self._admission = scheduler.queue, scheduler.ledger, scheduler.admission
-        self._idle = scheduler.idle
+        self._idle, self._bulk = scheduler.idle, scheduler.bulk
+        self._room = Room(limits, self._queue, self._bulk)
         self.blame = scheduler.isolation.blame
         self._max_queue, self._max_bytes = limits.max_queue, limits.max_queue_bytes
         self._timer: Timer | None = None
@@ -70,11 +73,12 @@ class Batcher:
             or queue.nbytes + ticket.nbytes > self._max_bytes
             or deadline - ticket.arrival < admission.base + admission.per_row * queue.rows
             or ticket.sequence is not None
+            or ticket.rows > 1
             or self.blame.remembers
         ) and not self._admit(ticket):
             return
         bucket = queue.default_buckets.get(ticket.key)
-        if bucket is None or ticket.priority or queue.by_length:
+        if bucket is None or ticket.priority or queue.by_length or ticket.caller != bucket.caller:
             bucket = queue.bucket_for(ticket)
         bucket.tickets.append(ticket)
         ticket._place = bucket
@@ -102,9 +106,16 @@ class Batcher:
         if self._ledger.drop(ticket) and self._drained:
             self._step_soon()
 
-    def refusal(self, now: float, deadline: float, nbytes: int, priority: int = 0) -> Failure | None:
+    def refusal(
+        self, now: float, deadline: float, nbytes: int, priority: int = 0, caller: int = 0
+    ) -> Failure | None:
         """The refusal that such a request would get, if that is clear before its body is decoded."""
-        return self._closed or self._admission.check_undecoded(now, deadline, nbytes, priority)
+        failure = self._room.lacking(nbytes)
+        if failure is None or self._room.gives_way(level_of(priority), caller, stranger=False):
+            failure = self._admission.check_undecoded(now, deadline, priority, caller)
+        if failure is not None:
+            self._admission.refused_at = now
+        return self._closed or failure
 
     def add_worker(self, worker: Worker, restart_seconds: float = 0.0) -> None:
         self._scheduler.add_worker(worker, restart_seconds)
@@ -169,7 +180,7 @@ class Batcher:
         self._release_drains()
 
     def snapshot(self) -> Snapshot:
-        scheduler, cost = self._scheduler, self._scheduler.cost
+        scheduler, cost = self._scheduler, self._scheduler.costs.main
         running = len(self._running())
         curve = {max(1, round(work / cost.row_work)): seconds for work, seconds in cost.curve.points()}
         return Snapshot(
@@ -177,7 +188,7 @@ class Batcher:
             queued_bytes=self._queue.nbytes,
             running=running,
             workers=len(scheduler.workers),
-            cap=scheduler.policy.cap(scheduler.cap.rows),
+            cap=scheduler.policy.cap(cost, scheduler.cap.rows),
             call_cost=cost.curve.per_call,
             row_cost=cost.curve.per_unit * cost.row_work,
             curve=list(curve.items()),
@@ -191,7 +202,7 @@ class Batcher:
 
     def _admit(self, ticket: Ticket) -> bool:
         """The closer look. False if the ticket has been dealt with here."""
-        if self._idle and self._step_is_due and self._admission.no_room(ticket.nbytes):
+        if self._idle and self._step_is_due and self._room.lacking(ticket.nbytes):
             self._step()  # A free worker makes room.
         now = self._clock()
         if self.blame.remembers:
@@ -199,22 +210,65 @@ class Batcher:
             if refusal := self.blame.refusal(ticket):
                 deliver_failure(ticket, refusal)
                 return False
-        failure = self._closed or self._outage or self._admission.check(now, ticket)
-        if failure is not None:
-            self.overloaded = True
-        elif ticket.sequence is None:
-            return True
+        if failure := self._closed or self._outage:
+            self._refuse(now, ticket, failure)
+        elif ticket.sequence is not None:
+            self._admit_in_sequence(now, ticket)
+        else:
+            max_rows = self._scheduler.cap.rows
+            split = self._bulk.split_of(now, ticket, max_rows)
+            if split is not None and self._bulk.is_large(now, ticket, max_rows):
+                self._admit_large(now, split)
+                return False
+            return self._admit_small(now, ticket, split)
+        return False
+
+    def _admit_small(self, now: float, ticket: Ticket, split: SplitRequest | None) -> bool:
+        key, rows = ticket.key, 1 if split else ticket.rows
+        failure = self._admission.check(now, ticket.deadline, key, rows, ticket.priority, ticket.caller)
+        if self._bulk.count:
+            self._bulk.pacing.note(now, ticket, self._scheduler.costs.of(key))
+        if failure := failure or self._make_room(ticket):
+            self._refuse(now, ticket, failure)
+        elif split is not None:
+            self._ledger.open(ticket)
+            self._bulk.spread(split.begin())
+            self._step_soon()
+        return failure is None and split is None
+
+    def _admit_large(self, now: float, split: SplitRequest) -> None:
+        scheduler = self._scheduler
+        position = self._bulk.position_for(now, split, scheduler.cap.rows, len(scheduler.workers))
+        if failure := self._admission.check_large(now, split, position) or self._make_room(split.ticket):
+            self._refuse(now, split.ticket, failure)
+        else:
+            self._ledger.open(split.ticket)
+            self._bulk.add(now, split.begin(), position)
+            self._step_soon()
+
+    def _admit_in_sequence(self, now: float, ticket: Ticket) -> None:
+        if failure := self._make_room(ticket):
+            self._refuse(now, ticket, failure)
         elif ticket.rows > self.limits.max_batch_size:
             message = f"a request in a sequence may have {self.limits.max_batch_size} rows, not {ticket.rows}"
-            failure = Failure(Cause.BAD_INPUT, message)
+            deliver_failure(ticket, Failure(Cause.BAD_INPUT, message))
+        elif failure := self._scheduler.sequences.add(ticket, now):
+            deliver_failure(ticket, failure)
         else:
-            failure = self._scheduler.sequences.add(ticket, now)
-        if failure is None:
             self._ledger.open(ticket)
             self._step_soon()
-        else:
-            deliver_failure(ticket, failure)
-        return False
+
+    def _make_room(self, ticket: Ticket) -> Failure | None:
+        while failure := self._room.lacking(ticket.nbytes):
+            level, stranger = level_of(ticket.priority), self._queue.is_stranger(ticket.key)
+            if (displaced := self._room.gives_way(level, ticket.caller, stranger=stranger)) is None:
+                return failure
+            self._ledger.fail(request_of(displaced), DISPLACED)
+        return None
+
+    def _refuse(self, now: float, ticket: Ticket, failure: Failure) -> None:
+        self.overloaded, self._admission.refused_at = True, now
+        deliver_failure(ticket, failure)
 
     def _step_soon(self) -> None:
         if not self._step_is_due and self._closed is None:

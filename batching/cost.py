@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
 from enum import IntEnum
 from math import inf, log
 
-from .curve import NOTICEABLE, PAUSE, Curve, fit_line
+from .curve import NOTICEABLE, PAUSE, SOLID, Curve, fit_line
+from .limits import Limits
+from .ticket import Ticket
 
 FIRST_ROWS = 32  # Allowed before anything is known.
 ENOUGH_MIXED = 4
-KEYS_KEPT = 256
-CLEARLY_CHEAPER = 0.6
-FAR_CHEAPER = 1 / 3
-MOST_SKIPPED = 32  # Calls in a row of keys whose cost is far from the curve's.
-BUSY_KEY_GAP = 8  # Calls. A far dearer key takes the curve over if two of its calls are this close.
+CURRENT = 5.0  # Seconds. Older timings refuse nothing that could be tried, so that they are renewed.
 
 Size = tuple[int, int, int]  # A call's work by each Measure.
 Timed = tuple[Size, float]
@@ -27,27 +24,43 @@ class Measure(IntEnum):
     PADDED = 2
 
 
+def size_of(tickets: list[Ticket]) -> Size:
+    rows = total = longest = 0
+    for ticket in tickets:
+        rows += ticket.rows
+        if length := ticket.length:
+            total += length * ticket.rows
+            if length > longest:
+                longest = length
+    rows = rows or 1
+    return rows, max(total, rows), rows * (longest or 1)
+
+
 class Cost:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits, like: Cost | None = None) -> None:
+        """Whether a model pads is seldom a matter of the key, so that is taken from `like`."""
+        self.cap = inf  # The most work for a call of small requests. Infinite until one has been timed.
+        self.timed_at = -inf
+        self._limits = limits
         self.curve = Curve()
         # Until timings say otherwise: taking a padding model for one that does not pad costs the most.
-        self.measure = Measure.PADDED
+        self.measure: Measure = like.measure if like else Measure.PADDED
         self.row_work = 1.0  # Of the average recent row.
-        self.pads = True  # Whether grouping by length may save time worth having.
-        self.streams = False  # A stream lasts as long as its output, which its input does not tell.
+        self.pads: bool = (
+            like.pads if like else True
+        )  # Whether grouping by length may save time worth having.
         self.mixed_calls = 0  # Calls in which padded size and total length differed clearly.
         self._rows = self._work = 0.0
         self._calls = 0
         self._samples: dict[tuple[int, int, bool], deque[Timed]] = {}
-        self._last_calls: dict[Hashable, Timed] = {}  # By key, the least recent first.
-        self._reference: Timed | None = None  # The last call that the curve was to learn from.
-        self._reference_key: Hashable = None
-        self._skipped, self._since_dearer = 0, BUSY_KEY_GAP
 
     @property
     def trusted(self) -> bool:
         """Whether predictions are good enough to refuse a request on."""
-        return self.curve.largest_known > 0 and not self.streams
+        return self.curve.largest_known > 0
+
+    def is_current(self, now: float) -> bool:
+        return now - self.timed_at < CURRENT
 
     def of_rows(self, rows: float) -> float:
         curve = self.curve
@@ -56,58 +69,56 @@ class Cost:
     def of_size(self, size: Size) -> float:
         return self.curve.predict(size[self.measure])
 
-    def timed(self, key: Hashable, size: Size, seconds: float) -> bool:
-        """Note a key's latest call. Returns whether the curve should learn from it."""
-        last_calls, call = self._last_calls, (size, seconds)
-        if last_calls.pop(key, None) is None and len(last_calls) >= KEYS_KEPT:
-            del last_calls[next(iter(last_calls))]
-        last_calls[key] = call
-        self._since_dearer += 1
-        if key != self._reference_key and self._reference and not self._fits_in(self._reference, call):
-            self._skipped += 1
-            return False
-        self._reference_key, self._reference, self._skipped = key, call, 0
-        return True
+    def at_most(self, size: Size) -> float:
+        """Beyond the sizes that have been timed, batching is taken to gain nothing."""
+        work, seconds = self.curve.largest_timed
+        return self.of_size(size) if size[self.measure] <= 2 * work else seconds * size[self.measure] / work
 
-    def _fits_in(self, reference: Timed, call: Timed) -> bool:
-        """The curve follows the dearest busy key: a cheap key's small calls would pass for its best size."""
-        if self._skipped >= MOST_SKIPPED:
-            return True
-        if not self._is_far_cheaper(reference, call):
-            return not self._is_far_cheaper(call, reference)
-        busy, self._since_dearer = self._since_dearer <= BUSY_KEY_GAP, 0
-        if busy:
-            self._samples.clear()
-            self._start_over()
-        return busy
+    def work_within(self, seconds: float, untried_seconds: float) -> float:
+        """The most that pays in a call this long. A size never tried must be safe for `untried_seconds`."""
+        curve = self.curve
+        seconds /= curve.slowdown
+        if seconds <= curve.per_call:
+            return 0.0
+        work = min((seconds - curve.per_call) / (curve.per_unit or 1e-18), self.ceiling())
+        if untried_seconds == inf:
+            return work
+        largest, its_seconds = curve.largest_timed
+        return min(work, largest * max(2.0, min(seconds, untried_seconds) / its_seconds))
 
-    def _is_far_cheaper(self, call: Timed, other: Timed) -> bool:
-        at_least = other[1] * min(1.0, call[0][self.measure] / other[0][self.measure])
-        return other[1] > PAUSE and call[1] < FAR_CHEAPER * at_least
+    def least_for(self, size: Size, rows_each: int) -> float:
+        """The time for a request that is cut into pieces, leaving out whatever is not known for sure."""
+        curve, work = self.curve, size[self.measure]
+        if curve.calls < SOLID:
+            return 0.0
+        seconds = curve.per_call * size[0] / rows_each + curve.per_unit * work * curve.knows_slope
+        return min(seconds, max(curve.best_rate * work, curve.per_call * size[0] / rows_each))
 
     def _start_over(self) -> None:
         self.curve = Curve()
         self._rows = self._work = 0.0
 
-    def knows(self, key: Hashable) -> bool:
-        return key in self._last_calls
-
-    def discount(self, key: Hashable) -> float:
-        """Below 1 for a key whose calls are much quicker than the curve, which all keys share."""
-        last_call = self._last_calls.get(key)
-        if last_call is None or not self.trusted:
-            return 1.0
-        ratio = last_call[1] / self.of_size(last_call[0])
-        return ratio if ratio < CLEARLY_CHEAPER else 1.0
-
     def ceiling(self) -> float:
         """The work beyond which calls are known not to pay."""
         curve = self.curve
-        if self.streams or curve.ceiling == inf:
+        if curve.ceiling == inf:
             return inf
         return curve.ceiling * max(1.0, curve.resolution / curve.predict(curve.ceiling))
 
     def learn(self, size: Size, seconds: float) -> None:
+        seconds = max(seconds, 1e-6)
+        self._learn(size, seconds)
+        curve, limits = self.curve, self._limits
+        # Grow by doubling, or straight to a size that is safe even if batching gains nothing.
+        pace = size[self.measure] / seconds
+        safe = min(max(FIRST_ROWS * self.row_work, pace * PAUSE), pace * limits.call_timeout / 8)
+        work = min(max(2 * curve.largest_known, safe), self.ceiling())
+        if curve.per_unit:
+            # Never so small that most of a call is its fixed cost: the queue would grow, and latency too.
+            work = min(work, max(limits.longest_call - curve.per_call, curve.per_call) / curve.per_unit)
+        self.cap = max(work, 1.0)
+
+    def _learn(self, size: Size, seconds: float) -> None:
         rows, total, padded = size
         self._calls += 1
         if padded > rows:
@@ -119,9 +130,10 @@ class Cost:
                     self.mixed_calls += ENOUGH_MIXED  # The padding was plainly paid for: no more trials.
             # Kept by shape, so that a steady load cannot push out the calls that tell measures apart.
             shape = (rows.bit_length(), (padded // rows).bit_length(), mixed)
-            self._samples.setdefault(shape, deque(maxlen=3)).append((size, max(seconds, 1e-6)))
+            is_new = shape not in self._samples
+            self._samples.setdefault(shape, deque(maxlen=3)).append((size, seconds))
             due = self._calls < 64 or self._calls % 256 == 0 or (mixed and self.mixed_calls <= ENOUGH_MIXED)
-            if due and self._choose_measure():
+            if (due or is_new) and self._choose_measure():
                 return
         self._add(size, seconds)
 
@@ -143,6 +155,12 @@ class Cost:
         if len(typical) < 3:
             return False
         misfits = [_misfit(typical, measure) for measure in Measure]
+        if self.measure is Measure.PADDED:  # It is given up only on calls that could tell the difference.
+            lengths = [size[Measure.PADDED] / size[Measure.ROWS] for size, _ in typical]
+            if max(lengths) < 2 * min(lengths):
+                misfits[Measure.ROWS] = inf
+            if not self.mixed_calls:
+                misfits[Measure.TOTAL] = inf
         best = Measure(misfits.index(min(misfits)))
         if misfits[best] > 0.85 * misfits[self.measure] - 0.005:
             return False

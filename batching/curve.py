@@ -16,8 +16,10 @@ DRIFT = 1.3  # A call this far from others of its size is a surprise.
 MISFIT = 2.0  # A call this far from the fitted line is a surprise even at a new size.
 APART = 1.9  # The least ratio of two sizes that gives a slope.
 DRIFT_RUN = 6  # Surprises in a row that mean the model's speed has changed.
+SHOCK = 4.0  # Two calls in a row this far from the line mean that nothing learned still holds.
 NOTICEABLE = 1e-3  # Seconds. Calls are not made smaller to save less than this.
 PAUSE = 0.02  # What a busy machine may add to any call. A few timings cannot tell that from the model's cost.
+LONG = 5 * PAUSE  # No pause explains this much, twice in a row.
 ENOUGH_TIMED = 32 * PAUSE  # Seconds of calls after which they can. A call counts for a pause at most.
 FORGET_AFTER = 1024  # Calls. Sizes beyond the knee are then tried again.
 
@@ -40,6 +42,10 @@ def fit_line(points: Sequence[tuple[float, float, float]]) -> tuple[float, float
     return (intercept, slope) if intercept > 0 else (0.0, sum_xy / sum_xx)
 
 
+def _index(work: float) -> int:
+    return round(BINS_PER_DOUBLING * log2(work))
+
+
 class _Bin:
     """Recent calls of about one size. Medians shrug off a slow first call or a pause."""
 
@@ -51,6 +57,14 @@ class _Bin:
         self.work = self.rate = 0.0
         self.seen = 0
         self.guessed = False  # Rescaled, and not timed since.
+
+    @classmethod
+    def of(cls, work: float, seconds: float, seen: int, *, guessed: bool) -> _Bin:
+        made = cls()
+        made.works.append(work)
+        made.rates.extend([seconds / work] * (1 if guessed else SOLID))
+        made.seen, made.guessed = seen, guessed
+        return made
 
     def summarize(self) -> None:
         self.work, self.rate = median_low(self.works), median_low(self.rates)
@@ -70,10 +84,15 @@ class Curve:
         self.margin = 1.0  # Nearly all calls end within this multiple of their prediction.
         self.largest_known = 0.0  # The most work in a solid bin.
         self.ceiling = inf  # The work beyond which calls are known not to pay.
+        self.largest_timed = (1.0, 1e-6)  # Work and seconds, solid or not.
+        self.best_rate = 0.0  # The least seconds for a unit of work.
+        self.slowdown = 1.0  # Of the last call, if it was a shock.
+        self.calls = 0
+        self._shock, self._worst_rate = 1.0, inf
         self._bins: dict[int, _Bin] = {}
         self._errors: deque[float] = deque(maxlen=64)
         self._surprises: list[float] = []
-        self._calls = self._fitted_at = 0
+        self._fitted_at = 0
         self._timed_seconds = self._unfitted_seconds = 0.0
 
     def predict(self, work: float) -> float:
@@ -84,8 +103,14 @@ class Curve:
         """The least saving, in seconds, that is worth a smaller call and can be believed."""
         return NOTICEABLE if self._timed_seconds >= ENOUGH_TIMED else PAUSE
 
+    @property
+    def knows_slope(self) -> bool:
+        """Whether the cost of a row has shown in calls by more than a pause could."""
+        shown = self.per_unit * self.largest_timed[0]
+        return shown > max(self.resolution, self.per_call / 4)
+
     def is_solid(self, work: float) -> bool:
-        found = self._bins.get(round(BINS_PER_DOUBLING * log2(work)))
+        found = self._bins.get(_index(work))
         return found is not None and len(found.rates) >= SOLID
 
     def points(self) -> list[tuple[float, float]]:
@@ -94,10 +119,13 @@ class Curve:
     def add(self, work: float, seconds: float) -> bool:
         """Record a call. True if the fit was renewed."""
         seconds = max(seconds, 1e-6)
-        self._calls += 1
+        self.calls += 1
         self._unfitted_seconds += seconds
         self._timed_seconds += min(seconds, PAUSE)
-        index = round(BINS_PER_DOUBLING * log2(work))
+        if self._follow_shock(work, seconds):
+            self._refit()
+            return True
+        index = _index(work)
         found = self._bins.get(index)
         if found is None or found.guessed:
             found = self._bins[index] = _Bin()
@@ -110,14 +138,40 @@ class Curve:
                 surprise = error
         found.works.append(work)
         found.rates.append(seconds / work)
-        found.seen = self._calls
+        found.seen = self.calls
         drifted = (not young or surprise != 1) and self._follow_drift(surprise)
         # Fitting takes tens of microseconds, so a quick model is refitted less often.
-        due = self._unfitted_seconds > 0.05 or self._calls - self._fitted_at >= 64
+        due = self._unfitted_seconds > 0.05 or self.calls - self._fitted_at >= 64
         if young or drifted or (due and not self._surprises):
             self._refit()
             return True
         return False
+
+    def _follow_shock(self, work: float, seconds: float) -> bool:
+        """Start again from this call. It is guessed that the rows' cost has changed, not the fixed cost."""
+        if not self.largest_known:
+            return False
+        expected, before = self.predict(work), self._shock
+        shock = seconds / expected
+        # At a size never tried it may be a knee, unless it is far worse than not batching at all.
+        is_explained = (
+            before == 1 and work > 1.25 * self.largest_known and seconds < 2 * work * self._worst_rate
+        )
+        if 1 / SHOCK < shock < SHOCK or is_explained:
+            shock = 1.0
+        is_large = abs(seconds - expected) > LONG
+        self._shock, self.slowdown = shock, max(shock, 1.0) if is_large else 1.0
+        if shock == 1 or before == 1 or (shock > 1) != (before > 1) or not is_large:
+            return False
+        fixed, least = min(self.per_call, seconds / 2), min(b.work for b in self._bins.values())
+        self._bins = {_index(work): _Bin.of(work, seconds, self.calls, guessed=False)}
+        if work >= APART * least:
+            guess = fixed + (seconds - fixed) * least / work
+            self._bins[_index(least)] = _Bin.of(least, guess, self.calls, guessed=True)
+        self._shock = self.slowdown = 1.0
+        self._surprises.clear()
+        self._errors.clear()
+        return True
 
     def _follow_drift(self, surprise: float) -> bool:
         """When the model's speed changes, sizes that are not in use are guessed to change with it."""
@@ -130,7 +184,7 @@ class Curve:
             return False
         factor = median_low(run)
         for b in self._bins.values():
-            in_use = b.seen > self._calls - DRIFT_RUN
+            in_use = b.seen > self.calls - DRIFT_RUN
             b.restart(b.rates[-1] if in_use else b.rate * factor, guessed=not in_use)
         run.clear()
         self._errors.clear()
@@ -140,9 +194,9 @@ class Curve:
         for index, b in list(self._bins.items()):
             if b.seen > self._fitted_at:
                 b.summarize()
-            elif b.work > 1.5 * self.ceiling and self._calls - b.seen > FORGET_AFTER:
+            elif b.work > 1.5 * self.ceiling and self.calls - b.seen > FORGET_AFTER:
                 del self._bins[index]
-        self._fitted_at, self._unfitted_seconds = self._calls, 0.0
+        self._fitted_at, self._unfitted_seconds = self.calls, 0.0
         bins = [b for _, b in sorted(self._bins.items())]
         solid = [b for b in bins if len(b.rates) >= SOLID]
         # A slope means something only between sizes that are well apart.
@@ -150,6 +204,8 @@ class Curve:
         if sloped:  # The curve's shape may have changed with its speed.
             self._bins = {index: b for index, b in self._bins.items() if not b.guessed}
             bins = [b for b in bins if not b.guessed]
+        self.largest_timed = bins[-1].work, bins[-1].work * bins[-1].rate
+        self.best_rate, self._worst_rate = min(b.rate for b in bins), max(b.rate for b in bins)
         self.largest_known, self.ceiling = 0.0, inf
         if solid:
             self.largest_known = solid[-1].work

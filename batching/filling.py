@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import inf
 
-from .cost import Cost, Size
+from .cost import Cost, size_of
 from .policy import BatchSpec
 from .ticket import Ticket
 from .waiting import Queue
@@ -12,24 +12,12 @@ from .waiting import Queue
 DELIVERY = 1e-3  # Seconds allowed for writing an answer.
 
 
-def size_of(tickets: list[Ticket]) -> Size:
-    rows = total = longest = 0
-    for ticket in tickets:
-        rows += ticket.rows
-        if length := ticket.length:
-            total += length * ticket.rows
-            if length > longest:
-                longest = length
-    rows = rows or 1
-    return rows, max(total, rows), rows * (longest or 1)
-
-
 def fill(spec: BatchSpec, max_padded: float) -> list[Ticket]:
     batch: list[Ticket] = []
     padded = min(spec.padded, max_padded)
     rows = longest = 0
-    most = spec.from_first or spec.requests
-    for bucket in spec.buckets:
+    for bucket, allowed in spec.draws():
+        most = min(len(batch) + allowed, spec.requests)
         if not bucket.count:
             continue
         if padded == inf:
@@ -44,7 +32,6 @@ def fill(spec: BatchSpec, max_padded: float) -> list[Ticket]:
                     break
                 count, fitting, longest = count + 1, grown, length
             rows += bucket.take(batch, fitting - rows, count)
-        most = spec.requests
     return batch
 
 
@@ -57,8 +44,7 @@ def fill_in_time(
     request is more urgent still. That is done only when the others can afford it.
     """
     batch = fill(spec, max_padded)
-    discount = cost.discount(spec.flow.key)
-    scale = cost.curve.margin * discount
+    scale = cost.curve.margin
     end = now + scale * cost.of_size(size_of(batch)) + DELIVERY
     urgent = [ticket for ticket in batch if ticket.deadline < end]
     if not urgent:
@@ -66,7 +52,7 @@ def fill_in_time(
     patient = [ticket for ticket in batch if ticket.deadline >= end]
     if patient:
         rescued = _largest_in_time(now, urgent, spec.rows, cost, scale)
-        backlog = discount * cost.of_rows(spec.rows) * queue.rows / spec.rows
+        backlog = cost.of_rows(spec.rows) * queue.rows / spec.rows
         if rescued and min(t.deadline for t in patient) > end + 2 * (end - now) + backlog:
             queue.put_back(patient)
             return rescued, _without(urgent, rescued)
@@ -79,8 +65,10 @@ def fill_in_time(
     chosen = _prefix(patient[:wanted], rows, padded)
     if len(patient) < wanted:
         candidates = _prefix(sorted(patient + urgent, key=lambda t: -t.deadline)[:wanted], rows, padded)
-        # If nobody is expected to make it, try anyway: the worker is free, and the estimate may be stale.
-        chosen = _largest_in_time(now, candidates, rows, cost, scale) or candidates
+        chosen = _largest_in_time(now, candidates, rows, cost, scale)
+        # If nobody is expected to make it, try anyway if the worker is free or the estimate may be stale.
+        if not chosen and not (queue.count and cost.is_current(now)):
+            chosen = candidates
     queue.put_back(_without(patient, chosen))
     return chosen, _without(urgent, chosen)
 

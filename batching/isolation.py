@@ -9,9 +9,9 @@ from random import Random
 
 from .bad_share import BadShare
 from .blame import Blame, mark_of
-from .cost import Cost
+from .cost import size_of
+from .costs import Costs
 from .declined import TRIES_BEFORE_PROBE, Declined
-from .filling import size_of
 from .limits import Limits
 from .pieces import request_of
 from .states import RUNNING, still_at
@@ -64,11 +64,11 @@ class RowCap:
 
 
 class Isolation:
-    def __init__(self, limits: Limits, queue: Queue, cost: Cost) -> None:
+    def __init__(self, limits: Limits, queue: Queue, costs: Costs) -> None:
         self.groups: deque[list[Ticket]] = deque()  # The next to run first.
         self.shares: dict[Hashable, BadShare] = {}  # Of the keys that have had bad requests lately.
         self.blame, self.declined = Blame(), Declined()
-        self._limits, self._queue, self._cost = limits, queue, cost
+        self._limits, self._queue, self._costs = limits, queue, costs
         self._reruns = 0  # Since the last fresh call.
         self._fresh_first: float = 0  # Requests that start before the next re-run.
         self._budget = BUDGET
@@ -84,7 +84,7 @@ class Isolation:
     def seconds_each(self, key: Hashable) -> float:
         """The model's time for a request with its re-runs, or 0 if the key has few bad requests."""
         share = self.shares.get(key)
-        return share.seconds_each if share and self._cost.trusted else 0.0
+        return share.seconds_each if share and self._costs.of(key).trusted else 0.0
 
     def next_group(self, now: float) -> list[Ticket]:
         """Nothing, if it is the turn of fresh requests."""
@@ -144,7 +144,7 @@ class Isolation:
             self.shares.clear()
         if self.shares and (share := self.shares.get(key := tickets[0].key)):
             share.passed(len(tickets))
-            share.resize(self._cost.of_rows)
+            share.resize(self._costs.of(key).of_rows)
             if share.clean_run > CLEAN_BATCHES * self._limits.max_batch_size:
                 del self.shares[key]
 
@@ -189,8 +189,9 @@ class Isolation:
         restart_seconds: float,
     ) -> Verdicts:
         """Hold the tickets that will run again, and return the others with their failures."""
-        lost_seconds, call_seconds = restart_seconds + seconds, self._cost.of_rows(1)
-        quick = seconds < self._cost.curve.per_call / 2  # Far sooner than any success.
+        cost = self._costs.of(tickets[0].key)
+        lost_seconds, call_seconds = restart_seconds + seconds, cost.of_rows(1)
+        quick = seconds < cost.curve.per_call / 2  # Far sooner than any success.
         lethal = fault.trouble is Trouble.DIED
         if lethal:
             allowed = _strikes_allowed(lost_seconds)
@@ -243,10 +244,11 @@ class Isolation:
         if len(self.shares) >= KEYS_KEPT:
             del self.shares[next(iter(self.shares))]
         self.shares[key] = share
-        share.call_failed(rows / len(tickets), seconds / (self._cost.of_rows(rows) or seconds or 1.0))
+        cost = self._costs.of(key)
+        share.call_failed(rows / len(tickets), seconds / (cost.of_rows(rows) or seconds or 1.0))
         if len(tickets) == 1 or not self._limits.isolate:
             share.found_culprit()
-        share.resize(self._cost.of_rows)
+        share.resize(cost.of_rows)
 
     def _join_groups(self) -> None:
         """The culprit explains the failures so far, so the halves that were put off may share one call."""

@@ -12,11 +12,15 @@ WORTH_PADDING = 0.5
 FIRST_ALLOWANCE = 1024  # The padding that is taken to cost as much as a call, until timings tell.
 
 
+def padding_allowance(curve: Curve) -> float:
+    if not (curve.per_unit or curve.largest_known):
+        return FIRST_ALLOWANCE
+    return WORTH_PADDING * max(curve.per_call, curve.resolution) / (curve.per_unit or 1e-18)
+
+
 def cheapest_buckets(buckets: list[Bucket], curve: Curve) -> list[Bucket]:
     """Group the buckets by length into the cheapest calls, and return the group of the first bucket."""
-    allowance: float = FIRST_ALLOWANCE
-    if curve.per_unit or curve.largest_known:
-        allowance = WORTH_PADDING * max(curve.per_call, curve.resolution) / (curve.per_unit or 1e-18)
+    allowance = padding_allowance(curve)
     ranked = sorted(buckets, key=lambda bucket: bucket.longest)
     # For the shortest `stop` buckets: their least cost, and where the last of their calls then starts.
     least, starts = [0.0], [0]

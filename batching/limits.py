@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import inf
+
 from msgspec import Struct
 
 
@@ -14,6 +16,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_wait: float | None = None  # A fixed window in place of the learned policy.
     call_timeout: float = 30.0  # After this a worker counts as stuck.
     isolate: bool = True  # Whether the rows of a failed call may run again.
+
+    @property
+    def longest_call(self) -> float:
+        """What a call should not outlast: it must not look stuck, nor use up the target."""
+        return min(self.call_timeout / 4, (self.target_latency or inf) / 2)
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):

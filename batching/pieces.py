@@ -1,9 +1,11 @@
-"""Cuts a request with more rows than a call may hold, and joins the results."""
+"""Cuts a request into pieces for several calls, and joins the results."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from .cost import Size
 from .ledger import Ledger, log
 from .states import RUNNING, Place, State, move
 from .ticket import Cause, Failure, Parts, Ticket, Timing
@@ -35,57 +37,93 @@ def request_of(ticket: Ticket) -> Ticket:
 
 
 class SplitRequest(Place):
-    """A ticket being cut. One piece waits at a time, so that other requests run in between."""
+    """A ticket being cut. With `lengths`, its rows stand in that order, the longest first."""
 
-    def __init__(self, ticket: Ticket, ledger: Ledger) -> None:
+    def __init__(self, ticket: Ticket, ledger: Ledger, lengths: Sequence[int] | None = None) -> None:
         super().__init__(State.SPLIT)
         self.ticket, self.ledger = ticket, ledger
-        self.newest: Piece | None = None  # The next piece is cut when this one starts.
-        self._next_row = 0
+        self.rows_left = ticket.rows
+        self.length_left = sum(lengths) if lengths else ticket.rows * ticket.length
+        self.overtaken = 0.0  # Seconds for which later requests have been let ahead.
+        self.on_last_cut: Callable[[SplitRequest], None] | None = None  # Or when it ends before that.
+        self._lengths = lengths
         self._open: set[Piece] = set()
         self._results: dict[int, Any] = {}
-        move((ticket,), self)
+
+    @property
+    def size_left(self) -> Size:
+        total = max(self.length_left, self.rows_left)
+        return self.rows_left, total, total
+
+    @property
+    def next_length(self) -> int:
+        return self._lengths[-self.rows_left] if self._lengths else self.ticket.length
+
+    def begin(self) -> SplitRequest:
+        move((self.ticket,), self)
+        return self
+
+    def rows_alike(self, most: int, longest: int, padding: float) -> int:
+        """How many of the next rows can be padded to `longest` with no more than this much padding."""
+        most = min(most, self.rows_left)
+        if not self._lengths:
+            each = longest - self.ticket.length
+            return most if each * most <= padding else int(padding / each)
+        start = self.ticket.rows - self.rows_left
+        for count in range(most):
+            padding -= longest - self._lengths[start + count]
+            if padding < 0:
+                return count
+        return most
 
     def cut(self, rows: int) -> Piece | None:
-        ticket, start = self.ticket, self._next_row
-        self.newest = None
-        if start == ticket.rows:
-            return None
-        stop = self._next_row = min(start + rows, ticket.rows)
+        """The next rows, taken for a call. None if that failed, and the request with it."""
+        ticket, length = self.ticket, self.next_length
+        start, rows = ticket.rows - self.rows_left, min(rows, self.rows_left)
         try:
-            payload = ticket.cut(start, stop)
+            payload = ticket.cut(start, start + rows)
         except Exception:
             log.exception("could not split a request")
             self.ledger.fail(ticket, UNCUT)
             return None
-        self.newest = Piece(
+        piece = Piece(
             payload,
-            stop - start,
+            rows,
             ticket.key,
             ticket.arrival,
             ticket.deadline,
-            ticket.nbytes,  # All of them stay in memory while a piece waits.
-            ticket.length,
+            ticket.nbytes * rows // ticket.rows,
+            length,
             ticket.priority,
+            caller=ticket.caller,
             split=self,
             start=start,
         )
-        move((self.newest,), RUNNING)
-        self._open.add(self.newest)
-        return self.newest
+        move((piece,), RUNNING)
+        self._open.add(piece)
+        self.rows_left -= rows
+        self.length_left -= sum(self._lengths[start : start + rows]) if self._lengths else rows * length
+        if not self.rows_left:
+            self._stop_cutting()
+        return piece
 
     def collect(self, piece: Piece, result: Any, timing: Timing) -> None:
         self._open.discard(piece)
         self._results[piece.start] = result
-        if self._open or self._next_row < self.ticket.rows:
+        if self._open or self.rows_left:
             return
         results: list[Any] = []
         for _, part in sorted(self._results.items()):
             results += part.results if isinstance(part, Parts) else [part]
-        self.newest = None
         self.ledger.answer([self.ticket], [Parts(results)], timing)
 
     def release(self, ticket: Ticket) -> None:
-        self.newest = None
+        self.rows_left = 0
+        self._stop_cutting()
         while self._open:
             self.ledger.drop(self._open.pop())
+
+    def _stop_cutting(self) -> None:
+        tell, self.on_last_cut = self.on_last_cut, None
+        if tell is not None:
+            tell(self)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
 from math import ceil, inf, sqrt
 from typing import Protocol
 
 from msgspec import Struct
 
 from .cost import ENOUGH_MIXED, FIRST_ROWS, Cost, Size
-from .curve import NOTICEABLE, PAUSE
+from .costs import Costs
+from .curve import NOTICEABLE
 from .lengths import cheapest_buckets
 from .limits import Limits
-from .waiting import Bucket, Flow, Queue
+from .waiting import Bucket, Flow, Party, Queue
 
 # Waits, in fixed costs of a call: a longer wait loses more than the call that it saves.
 RETURN_WINDOW = 0.9
@@ -32,25 +34,39 @@ class Capacity(Struct):
     workers: int
     running: int  # Requests.
     max_rows: int
-    draining: bool  # No more requests will come.
+    hurried: bool  # Waiting gains nothing: no more requests will come, or a large one fills any call.
 
 
 class BatchSpec(Struct):
     """Fill a call from these buckets in turn, within the limits. It always holds at least one request."""
 
     flow: Flow
-    level: int
+    party: Party
     buckets: list[Bucket]
     rows: int
     requests: int
     padded: float = inf
     from_first: int | None = None  # The most requests from the first bucket.
 
+    def draws(self) -> Iterator[tuple[Bucket, int]]:
+        """Each bucket, with the most requests to take from it. Several callers first get even shares."""
+        buckets, level = self.buckets, self.party.level
+        if self.from_first:
+            yield buckets[0], self.from_first
+            buckets = buckets[1:]
+        elif len(buckets) > 1 and len(callers := {b.caller for b in buckets if b.level == level}) > 1:
+            for bucket in buckets:
+                if bucket.level == level and bucket.count:
+                    fitting = min(self.rows, self.padded / (bucket.longest or 1)) * bucket.count / bucket.rows
+                    yield bucket, max(1, int(min(fitting, self.requests) / len(callers)))
+        for bucket in buckets:
+            yield bucket, self.requests
+
 
 class Policy(Protocol):
     start_at_rows: float  # With this many rows waiting, ask at once and not after the loop's other reads.
 
-    def cap(self, max_rows: int) -> int:
+    def cap(self, cost: Cost, max_rows: int) -> int:
         """The most rows that a call would now be given."""
 
     def decide(self, now: float, queue: Queue, capacity: Capacity) -> BatchSpec | float:
@@ -59,11 +75,12 @@ class Policy(Protocol):
     def call_ended(self, now: float, queue: Queue, capacity: Capacity, key: object, callers: int) -> None:
         """`callers` are about to be answered."""
 
-    def learn(self, size: Size, seconds: float, answering_seconds: float) -> None: ...
+    def learn(self, now: float, key: Hashable, size: Size, seconds: float, answering: float | None) -> None:
+        """`answering` is the time that the front took to answer the call's requests, if it has."""
 
 
-def make_policy(limits: Limits, cost: Cost) -> Policy:
-    return Adaptive(limits, cost) if limits.max_wait is None else FixedWindow(limits.max_wait, cost)
+def make_policy(limits: Limits, costs: Costs) -> Policy:
+    return Adaptive(limits, costs) if limits.max_wait is None else FixedWindow(limits.max_wait, costs)
 
 
 class FixedWindow:
@@ -71,41 +88,39 @@ class FixedWindow:
 
     KEYS_LOOKED_AT = 32
 
-    def __init__(self, window: float, cost: Cost) -> None:
+    def __init__(self, window: float, costs: Costs) -> None:
         self.start_at_rows = inf
-        self._window, self._cost = window, cost
+        self._window, self._costs = window, costs
 
-    def cap(self, max_rows: int) -> int:
+    def cap(self, cost: Cost, max_rows: int) -> int:
         return max_rows
 
     def decide(self, now: float, queue: Queue, capacity: Capacity) -> BatchSpec | float:
         wake = inf
-        for flow, level in queue.turns(self.KEYS_LOOKED_AT):
-            buckets = flow.in_order(level)
+        for flow, party in queue.turns(self.KEYS_LOOKED_AT):
+            buckets, cost = flow.in_order(party), self._costs.of(flow.key)
             rows = sum(bucket.rows for bucket in buckets)
-            reserve = self._cost.curve.margin * self._cost.of_rows(rows) + 3 * NOTICEABLE
+            reserve = cost.curve.margin * cost.of_rows(rows) + 3 * NOTICEABLE
             heads = [bucket.head() for bucket in buckets]
             due = min(min(head.arrival + self._window, head.deadline - reserve) for head in heads)
-            if rows >= capacity.max_rows or due <= now or capacity.draining:
-                return BatchSpec(flow, level, buckets, capacity.max_rows, queue.count)
+            if rows >= capacity.max_rows or due <= now or capacity.hurried:
+                return BatchSpec(flow, party, buckets, capacity.max_rows, queue.count)
             wake = min(wake, due)
         return wake
 
     def call_ended(self, now: float, queue: Queue, capacity: Capacity, key: object, callers: int) -> None:
         """A fixed window expects nobody."""
 
-    def learn(self, size: Size, seconds: float, answering_seconds: float) -> None:
-        self._cost.learn(size, seconds)
+    def learn(self, now: float, key: Hashable, size: Size, seconds: float, answering: float | None) -> None:
+        self._costs.learn(now, key, size, seconds)
 
 
 class Adaptive:
     """The default. The package's docstring gives the reason for each of its rules."""
 
-    def __init__(self, limits: Limits, cost: Cost) -> None:
+    def __init__(self, limits: Limits, costs: Costs) -> None:
         self.start_at_rows = inf
-        self._limits, self._cost = limits, cost
-        self._longest_call = min(limits.call_timeout / 4, (limits.target_latency or inf) / 2)
-        self._work_cap = inf  # In the cost's measure.
+        self._limits, self._costs = limits, costs
         self._batches = self._padding_trials = 0
         self._expected = 0  # Callers just answered, who may send their next request at once.
         self._expected_key: object = None
@@ -119,22 +134,22 @@ class Adaptive:
         self._concurrency = 0.0  # The recent peak of requests in the system.
         self._last_rows = 0
 
-    def cap(self, max_rows: int) -> int:
-        if self._cost.streams:
+    def cap(self, cost: Cost, max_rows: int) -> int:
+        if self._costs.streams:
             return max_rows
-        rows = FIRST_ROWS if self._work_cap == inf else self._work_cap / self._cost.row_work
+        rows = FIRST_ROWS if cost.cap == inf else cost.cap / cost.row_work
         if self._front_bound:
             rows = max(rows, 2 * self._last_rows)
         return max(1, min(round(rows), max_rows))
 
     def decide(self, now: float, queue: Queue, capacity: Capacity) -> BatchSpec | float:
-        cost = self._cost
-        queue.group_by_length(cost.pads and not cost.streams and not self._front_bound)
-        flow, level = queue.next_turn()
-        buckets = flow.in_order(level)
+        costs = self._costs
+        queue.group_by_length(costs.main.pads and not costs.streams and not self._front_bound)
+        flow, party = queue.next_turn()
+        buckets, cost = flow.in_order(party), costs.of(flow.key)
         waiting = queue.count - queue.held
-        cap = self.cap(capacity.max_rows)
-        expected = self._worth_waiting_for(now, queue, flow, waiting)
+        cap = self.cap(cost, capacity.max_rows)
+        expected = self._worth_waiting_for(now, queue, flow, cost, waiting)
         share = ceil((waiting + capacity.running + expected) / capacity.workers)
         if (
             capacity.running and not expected
@@ -142,8 +157,8 @@ class Adaptive:
             share = max(share, int(USUAL * self._concurrency / capacity.workers))
 
         has_room = waiting < share and queue.rows < cap
-        if has_room and len(queue.flows) == 1 and not capacity.draining and not self._front_bound:
-            until = self._wait_until(queue, capacity, buckets, expected, min(share, cap))
+        if has_room and len(queue.flows) == 1 and not capacity.hurried and not self._front_bound:
+            until = self._wait_until(cost, queue, capacity, buckets, expected, min(share, cap))
             if until > now:
                 return until
         if self._front_bound and self._concurrency >= 2 * LEAST_HALF:
@@ -151,12 +166,12 @@ class Adaptive:
             share = min(share, ceil(max(self._concurrency, waiting + capacity.running) / 2))
 
         self._batches += 1
-        stretch = self._probe()
-        spec = BatchSpec(flow, level, buckets, cap, share)
+        stretch = self._probe(cost)
+        spec = BatchSpec(flow, party, buckets, cap, share)
         if queue.by_length:
             if cost.trusted:
-                spec.rows, spec.padded = capacity.max_rows, self._work_cap * stretch
-            self._choose_lengths(spec)
+                spec.rows, spec.padded = capacity.max_rows, cost.cap * stretch
+            self._choose_lengths(spec, cost)
         elif stretch > 1:
             spec.rows = min(max(round(cap * stretch), cap + 1), capacity.max_rows)
         elif stretch < 1:
@@ -169,51 +184,39 @@ class Adaptive:
         self._concurrency = max(concurrency, 0.9 * self._concurrency)
         overlap = self._front_bound and self._concurrency >= 2 * LEAST_HALF
         self.start_at_rows = self._concurrency / 2 if overlap else inf
-        window = RETURN_WINDOW * self._cost.curve.per_call / sqrt(capacity.workers or 1)
+        window = RETURN_WINDOW * self._costs.of(key).curve.per_call / sqrt(capacity.workers or 1)
         if callers and window >= SHORTEST_WAIT:
             self._expected = self._still_expected(now, queue) + callers
             self._expected_key = key
             queue.return_by, queue.returned = now + window, 0
 
-    def learn(self, size: Size, seconds: float, answering_seconds: float) -> None:
-        cost = self._cost
+    def learn(self, now: float, key: Hashable, size: Size, seconds: float, answering: float | None) -> None:
+        cost = self._costs.of(key)
         seconds = max(seconds, 1e-6)
         self._last_rows = size[0]
-        self._front_share += 0.2 * (min(answering_seconds / seconds, 0.5) - self._front_share)
-        if self._callers:
+        self._front_share += 0.2 * (min((answering or 0.0) / seconds, 0.5) - self._front_share)
+        if self._callers and answering is not None:
             # One pause of the front must not split the callers for many calls.
-            each = min(answering_seconds / self._callers, 1.5 * self._answer_seconds or inf)
+            each = min(answering / self._callers, 1.5 * self._answer_seconds or inf)
             self._answer_seconds += (0.1 if self._answer_seconds else 1.0) * (each - self._answer_seconds)
-        self._front_bound = self._front_share > FRONT_BOUND and self._overlap_wins(self._concurrency)
+        self._front_bound = self._front_share > FRONT_BOUND and self._overlap_wins(cost, self._concurrency)
         # A busy front hears late that a call has ended, which would look like a knee in the model's cost.
         if self._front_bound and cost.trusted and seconds > cost.of_size(size):
+            cost.timed_at = now
             return
-        cost.learn(size, seconds)
+        self._costs.learn(now, key, size, seconds)
         self._fixed_share += 0.1 * (min(cost.curve.per_call / seconds, 1.0) - self._fixed_share)
-        self._work_cap = self._next_cap(size, seconds)
 
-    def _next_cap(self, size: Size, seconds: float) -> float:
-        cost, curve, limits = self._cost, self._cost.curve, self._limits
-        # Grow by doubling, or straight to a size that is safe even if batching gains nothing.
-        pace = size[cost.measure] / seconds
-        safe = max(FIRST_ROWS * cost.row_work, pace * PAUSE)
-        safe = min(safe, pace * limits.call_timeout / 8)
-        work = min(max(2 * curve.largest_known, safe), cost.ceiling())
-        if curve.per_unit:
-            # Never so small that most of a call is its fixed cost: the queue would grow, and latency too.
-            work = min(work, max(self._longest_call - curve.per_call, curve.per_call) / curve.per_unit)
-        return max(work, 1.0)
-
-    def _overlap_wins(self, callers: float) -> bool:
+    def _overlap_wins(self, cost: Cost, callers: float) -> bool:
         """One batch idles the model while its callers are answered and read. Two pay a second fixed cost."""
-        return TURNAROUND * self._answer_seconds * callers > self._cost.curve.per_call
+        return TURNAROUND * self._answer_seconds * callers > cost.curve.per_call
 
-    def _worth_waiting_for(self, now: float, queue: Queue, flow: Flow, waiting: int) -> int:
+    def _worth_waiting_for(self, now: float, queue: Queue, flow: Flow, cost: Cost, waiting: int) -> int:
         """How many callers are about to come back, if one batch with them beats two without."""
         expected = self._still_expected(now, queue)
         if not self._callers_return or flow.key != self._expected_key:
             return 0
-        if self._front_bound or self._overlap_wins(waiting + expected):
+        if self._front_bound or self._overlap_wins(cost, waiting + expected):
             return 0
         return expected
 
@@ -229,30 +232,28 @@ class Adaptive:
         return 0
 
     def _wait_until(
-        self, queue: Queue, capacity: Capacity, buckets: list[Bucket], expected: int, rows: int
+        self, cost: Cost, queue: Queue, capacity: Capacity, buckets: list[Bucket], expected: int, rows: int
     ) -> float:
-        cost = self._cost
         oldest = min(bucket.head().arrival for bucket in buckets)
         # With nobody expected, the wait spreads the workers' calls apart.
         stagger = STAGGER * cost.curve.per_call / capacity.workers
-        if not cost.trusted or (not expected and stagger < NOTICEABLE):
+        if not cost.trusted or self._costs.streams or (not expected and stagger < NOTICEABLE):
             return -inf
         latest = min(bucket.head().deadline for bucket in buckets)
         latest = min(latest, oldest + (self._limits.target_latency or inf))
         latest -= cost.curve.margin * cost.of_rows(rows) + 2 * NOTICEABLE
         return min(queue.return_by if expected else oldest + stagger, latest)
 
-    def _probe(self) -> float:
+    def _probe(self, cost: Cost) -> float:
         """Now and then try a size next to the ceiling, so that it can move."""
-        curve = self._cost.curve
-        if self._batches % 4 or curve.ceiling == inf or self._work_cap < curve.ceiling:
+        curve = cost.curve
+        if self._batches % 4 or curve.ceiling == inf or cost.cap < curve.ceiling:
             return 1.0
         stretch = 1.2 if self._batches % 8 else 1 / 1.2
-        known = curve.is_solid(max(self._work_cap * stretch, 1.0))
+        known = curve.is_solid(max(cost.cap * stretch, 1.0))
         return stretch if not known or self._batches % 32 < 8 else 1.0
 
-    def _choose_lengths(self, spec: BatchSpec) -> None:
-        cost = self._cost
+    def _choose_lengths(self, spec: BatchSpec, cost: Cost) -> None:
         if len(spec.buckets) == 1:
             return
         cheapest = cheapest_buckets(spec.buckets, cost.curve)

@@ -5,24 +5,31 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from math import inf
+from operator import attrgetter
 from typing import Any
 
-from .admission import TOO_LATE, Admission
+from .admission import TOO_LATE, TOO_LONG, Admission
+from .bulk import Bulk
 from .call import CallKind, RunningCall
-from .cost import Cost
-from .filling import DELIVERY, fill, fill_in_time, size_of
+from .cost import Cost, size_of
+from .costs import Costs
+from .curve import LONG
+from .filling import DELIVERY, fill, fill_in_time
 from .isolation import Isolation, RowCap
 from .ledger import Ledger, log
 from .limits import Limits
 from .pieces import Piece, SplitRequest
-from .policy import Capacity, make_policy
+from .policy import BatchSpec, Capacity, make_policy
 from .sequences import LOST, Sequences
-from .states import RUNNING, has_ended, still_at
+from .states import RUNNING, still_at
 from .ticket import Cause, Failure, Ticket, Timing
 from .waiting import Queue
 from .worker import Fault, Trouble, Worker
 
+NOTED_EVERY = 0.02  # Seconds between the calls whose callers are noted for pacing.
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.005, 0.5  # For a worker that was unavailable, doubling.
+
+_DEADLINE = attrgetter("deadline")
 
 NOT_STARTED = Fault(Trouble.ERROR, Failure(Cause.MODEL, "the request could not be passed to the model"))
 
@@ -37,10 +44,12 @@ class Scheduler:
     ) -> None:
         """`advance` asks the driver to call `step`."""
         self.limits, self.clock, self._advance, self._on_call = limits, clock, advance, on_call
-        self.queue, self.ledger, self.cost = Queue(), Ledger(), Cost()
-        self.policy = make_policy(limits, self.cost)
-        self.isolation = Isolation(limits, self.queue, self.cost)
-        self.admission = Admission(limits, self.queue, self.cost, self.isolation)
+        self.costs = Costs(limits)
+        self.queue, self.ledger = Queue(self.costs.is_stranger), Ledger()
+        self.bulk = Bulk(limits, self.queue, self.ledger, self.costs)
+        self.policy = make_policy(limits, self.costs)
+        self.isolation = Isolation(limits, self.queue, self.costs)
+        self.admission = Admission(self.queue, self.bulk, self.costs, self.isolation)
         self.sequences = Sequences(self.queue)
         self.cap = RowCap(limits.max_batch_size)
         self.workers: dict[Worker, float] = {}  # With the time that a restart takes.
@@ -54,7 +63,6 @@ class Scheduler:
         self._running = 0
         self._backoffs: dict[Worker, tuple[float, float]] = {}  # Until when, and for how long.
         self._last_kind: dict[Worker, CallKind] = {}
-        self._cutting = False
         self._wake = inf
 
     def add_worker(self, worker: Worker, restart_seconds: float) -> None:
@@ -96,25 +104,30 @@ class Scheduler:
         now, tickets = timing.ended, call.tickets
         self._backoffs.pop(call.worker, None)
         self.cap.fitted(now, timing.rows)
-        self.cost.streams |= call.streamed
+        self.costs.streams |= call.streamed
         worked = any(type(result) is not Failure for result in results)
         if worked:
             self.isolation.succeeded(now, tickets)
-        representative = timing.rows == call.size[0] and self.cost.timed(
-            call.key, call.size, now - call.started
-        )
+        seconds = now - call.started
+        # Even if every caller's deadline has passed: that call has the most to teach.
+        teaches = worked and timing.rows == call.size[0] and not call.streamed
+        teaches &= call.kind is not CallKind.WARM_UP
+        has_pieces = type(tickets[-1]) is Piece
+        if teaches and (has_pieces or seconds > LONG):  # At once, so that the next call is sized by it.
+            self.policy.learn(now, call.key, call.size, seconds, None)
+            teaches = False
         if call.kind is CallKind.SEQUENCE:
             self.sequences.ran(tickets)
         elif call.kind is CallKind.FRESH:
-            callers = sum(type(t) is not Piece for t in tickets) if self._cutting else len(tickets)
+            callers = sum(type(t) is not Piece for t in tickets) if has_pieces else len(tickets)
             self.policy.call_ended(now, self.queue, self._capacity(), call.key, callers)
         if self.queue.count:
             self._advance()  # The model works on the next batch while this one is answered.
         answering_from = self.clock()
         self.ledger.answer(tickets, results, timing)
-        # Even if every caller's deadline has passed: that call has the most to teach.
-        if worked and representative and call.kind is not CallKind.WARM_UP and not call.streamed:
-            self.policy.learn(call.size, now - call.started, self.clock() - answering_from)
+        if teaches:
+            self.policy.learn(now, call.key, call.size, seconds, self.clock() - answering_from)
+        self.admission.note_call(seconds)
         self._report(call, timing)
         if self.idle or self.draining:
             self._advance()
@@ -154,7 +167,7 @@ class Scheduler:
         self._advance()
 
     def _capacity(self) -> Capacity:
-        return Capacity(len(self.workers), self._running, self.cap.rows, self.draining)
+        return Capacity(len(self.workers), self._running, self.cap.rows, self.draining or self.bulk.count > 0)
 
     def _usable_at(self, worker: Worker) -> float:
         until, _ = self._backoffs.get(worker, (-inf, 0.0))
@@ -167,7 +180,7 @@ class Scheduler:
                 self._wake = min(self._wake, until)
             elif (
                 (self.queue.held and self._start_held(now, worker, after_fresh=False))
-                or (self.queue.flows and self._start_fresh(now, worker))
+                or ((self.queue.flows or self.bulk.count) and self._start_fresh(now, worker))
                 or (self.queue.held and self._start_held(now, worker, after_fresh=True))
             ):
                 return True
@@ -193,38 +206,61 @@ class Scheduler:
         return False
 
     def _start_fresh(self, now: float, worker: Worker) -> bool:
-        queue, cost = self.queue, self.cost
-        spec = self.policy.decide(now, queue, self._capacity())
-        if isinstance(spec, float):
-            self._wake = min(self._wake, spec)
-            return False
-        spec.requests = min(spec.requests, self.isolation.most_requests(spec.flow.key))
-        queue.end_turn(spec.flow, spec.level)
+        """Small requests first, and then as much of a large one as the call has time for."""
+        queue, bulk = self.queue, self.bulk
+        if bulk.count and bulk.is_hopeless(now, bulk.head(), self.cap.rows, len(self.workers)):
+            self.ledger.fail(bulk.head().ticket, TOO_LATE if bulk.count > 1 else TOO_LONG)
+            return True
+        batch: list[Ticket] = []
         late: list[Ticket] = []
-        if cost.trusted and self.ledger.due < now + 4 * cost.of_rows(spec.rows) + DELIVERY:
-            batch, late = fill_in_time(now, spec, queue, cost, self._max_padded)
-        else:
-            batch = fill(spec, self._max_padded)
-        self.queue_delay += 0.2 * (now - batch[0].arrival - self.queue_delay)
-        refused = self._requeue_feasible(now, late) if late else late
+        bulk_only = bulk.count and (not queue.flows or bulk.is_owed_a_call(now, min(queue.parties)))
+        if not bulk_only:
+            spec = self.policy.decide(now, queue, self._capacity())
+            if isinstance(spec, float):
+                self._wake = min(self._wake, spec)
+                return False
+            batch, late = self._take_small(now, spec)
+        if bulk_only or (bulk.count and not queue.flows):
+            bulk.fill(now, batch, self.cap.rows, len(self.workers))
+            batch = still_at(RUNNING, batch)
         self._start(now, worker, batch, CallKind.FRESH)
-        for ticket in refused:
+        for ticket in late:
             self.admission.refused_at = now
             self.ledger.fail(ticket, TOO_LATE)
         return True
 
-    def _requeue_feasible(self, now: float, late: list[Ticket]) -> list[Ticket]:
+    def _take_small(self, now: float, spec: BatchSpec) -> tuple[list[Ticket], list[Ticket]]:
+        """A batch, and the requests that it passed over and that can no longer be in time."""
+        queue, flow, pacing = self.queue, spec.flow, self.bulk.pacing
+        cost = self.costs.of(flow.key)
+        spec.requests = min(spec.requests, self.isolation.most_requests(flow.key))
+        queue.end_turn(now, flow, spec.party)
+        late: list[Ticket] = []
+        predictable = cost.trusted and not self.costs.streams
+        if predictable and self.ledger.due < now + 4 * cost.of_rows(spec.rows) + DELIVERY:
+            batch, late = fill_in_time(now, spec, queue, cost, self._max_padded)
+        else:
+            batch = fill(spec, self._max_padded)
+        if late:
+            late = self._requeue_feasible(now, late, cost, bool(batch))
+        if batch:
+            self.queue_delay += 0.2 * (now - batch[0].arrival - self.queue_delay)
+            if now - pacing.noted_at > NOTED_EVERY:
+                pacing.note(now, min(batch, key=_DEADLINE), cost)
+            if flow.stranger and (flow := queue.flows.get(flow.key, flow)).buckets:
+                queue.recognize(flow)
+        return batch, late
+
+    def _requeue_feasible(self, now: float, late: list[Ticket], cost: Cost, starting: bool) -> list[Ticket]:
         """Of those that a call passed over, queue again all that may yet be in time. Returns the rest."""
-        cost, key = self.cost, late[0].key
-        if not cost.knows(key):  # It may be far cheaper than the others, as this call will show.
+        if not starting:
+            return late
+        if cost is self.costs.strangers:  # It may be far cheaper than the others, as this call will show.
             self.queue.put_back(late)
             return []
         others = [call.expected_end for call in self.calls.values()]
         free_at = now if len(self.idle) > 1 else max(min(others, default=inf), now)
-        discount = cost.discount(key)
-        self.queue.put_back(
-            [t for t in late if t.deadline >= free_at + discount * cost.of_size(size_of([t]))]
-        )
+        self.queue.put_back([t for t in late if t.deadline >= free_at + cost.of_size(size_of([t]))])
         return still_at(RUNNING, late)
 
     def _start(self, now: float, worker: Worker, batch: list[Ticket], kind: CallKind) -> bool:
@@ -232,11 +268,15 @@ class Scheduler:
             batch, refused = self.isolation.starting(now, batch, rerun=kind is CallKind.RERUN)
             for ticket, failure in refused:
                 self.ledger.fail(ticket, failure)
-            batch = self._cut_to_fit(still_at(RUNNING, batch) if refused else batch)
+            if refused:
+                batch = still_at(RUNNING, batch)
+            if len(batch) == 1:
+                batch = self._cut_to_fit(now, batch[0])
         if not batch:
             return True
         call = RunningCall(self, worker, batch, kind, size_of(batch), now)
-        call.expected_end += self.cost.discount(call.key) * self.cost.of_size(call.size)
+        call.expected_end += self.costs.of(call.key).of_size(call.size)
+        self.costs.started(call.key)
         call.restart_seconds = self.workers[worker]
         self.idle.remove(worker)
         self.calls[worker] = call
@@ -250,28 +290,15 @@ class Scheduler:
             call.fail(NOT_STARTED)
         return True
 
-    def _cut_to_fit(self, batch: list[Ticket]) -> list[Ticket]:
-        """Cut a request that is too large for any call, and queue the next piece of each that starts."""
-        if self._cutting:
-            for ticket in batch:
-                self._queue_next_piece(ticket)
-            batch = still_at(RUNNING, batch)
-        if len(batch) != 1 or batch[0].indivisible or batch[0].rows <= (rows := self._piece_rows(batch[0])):
-            return batch
-        self._cutting = True
-        if (piece := SplitRequest(batch[0], self.ledger).cut(rows)) is None:
-            return []
-        self._queue_next_piece(piece)
-        return [] if has_ended(piece) else [piece]
-
-    def _queue_next_piece(self, ticket: Ticket) -> None:
-        if type(ticket) is Piece and ticket.split.newest is ticket:
-            following = ticket.split.cut(self._piece_rows(ticket))
-            if following is not None:
-                self.queue.add(following)
-
-    def _piece_rows(self, ticket: Ticket) -> int:
-        return max(1, int(min(self.cap.rows, self._max_padded / (ticket.length or 1))))
+    def _cut_to_fit(self, now: float, ticket: Ticket) -> list[Ticket]:
+        """A request that fitted a call when it came may not now, if the model has run out of memory."""
+        if ticket.rows == 1 or ticket.indivisible:
+            return [ticket]
+        if ticket.rows <= (rows := self.bulk.most_rows(ticket.length, self.cap.rows)):
+            return [ticket]
+        split = SplitRequest(ticket, self.ledger).begin()
+        self.bulk.add(now, split, 0)
+        return [piece] if (piece := split.cut(rows)) else []
 
     def _end(self, call: RunningCall, rows: int | None) -> Timing:
         del self.calls[call.worker]

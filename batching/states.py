@@ -15,7 +15,7 @@ class State(IntEnum):
     QUEUED = auto()  # In a bucket, where the policy may choose it.
     HELD = auto()  # Waiting outside the buckets: for a re-run, a warm-up call or its turn in a sequence.
     RUNNING = auto()  # Taken for a call.
-    SPLIT = auto()  # Too large for one call. Its pieces are tickets of their own.
+    SPLIT = auto()  # Cut for several calls. Its pieces are tickets of their own.
     ENDED = auto()  # Answered, failed or cancelled.
 
 
@@ -24,6 +24,7 @@ TRANSITIONS = {
         State.QUEUED,  # Accepted.
         State.HELD,  # Accepted into a sequence, or made for warm-up.
         State.RUNNING,  # Cut from a ticket that was taken for a call.
+        State.SPLIT,  # Accepted, and large or of mixed lengths.
     ),
     State.QUEUED: (State.RUNNING, State.ENDED),
     State.HELD: (State.RUNNING, State.ENDED),

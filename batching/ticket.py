@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -56,6 +56,7 @@ class Ticket(Struct, eq=False):
     sequence: Hashable | None = None  # One sequence's tickets run in order, on one worker, once.
     ends_sequence: bool = False
     indivisible: bool = False  # Never cut: with more rows than the present cap, it runs alone.
+    caller: int = 0  # Callers with different numbers get even shares of a busy model.
     # The batcher's own. Give a subclass's fields by keyword.
     _place: Place = NEW  # Changed by `states.move`.
     _strikes: int = 0  # Workers that died while running it alone.
@@ -76,6 +77,13 @@ class Ticket(Struct, eq=False):
 
     def fingerprint(self) -> Hashable | None:
         """Equal for requests that give the model the same input. None: never remember this one."""
+        return None
+
+    def sort_by_length(self, padding: float) -> Sequence[int] | None:
+        """If its rows need more padding than this: put the longest first, and return their lengths.
+
+        The ticket is then cut, and its owner puts the results back in order.
+        """
         return None
 
     def emit(self, chunk: Any, start: int) -> None:

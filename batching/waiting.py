@@ -1,11 +1,12 @@
-"""The waiting requests, by key, priority and length. No operation grows with their number."""
+"""The waiting requests, by key, priority, caller and length. No operation grows with their number."""
 
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from itertools import islice
 from math import inf, log
+from typing import TypeVar
 
 from .states import RUNNING, Place, State, move, still_at
 from .ticket import Ticket
@@ -15,6 +16,19 @@ LOWEST_PRIORITY = 100
 OLDEST_TURN = 8  # Among several priorities, one call in this many goes to the longest wait.
 CLASSES_PER_E = 1 / log(1.1)  # Long requests in a class differ by a tenth at most.
 SHORT = 16  # Classes are wider below this length, where padding costs little.
+SAMPLE = 16
+
+T = TypeVar("T")
+
+
+def sample(things: Collection[T]) -> tuple[Iterable[T], float]:
+    """The first few, and how many each stands for."""
+    return islice(things, SAMPLE), max(len(things) / SAMPLE, 1.0)
+
+
+def sampled_sum(things: Collection[T], value: Callable[[T], float]) -> float:
+    few, weight = sample(things)
+    return weight * sum(map(value, few))
 
 
 def level_of(priority: int) -> int:
@@ -22,14 +36,15 @@ def level_of(priority: int) -> int:
 
 
 class Bucket(Place):
-    """The tickets of one key, priority and length class, in order of arrival.
+    """The tickets of one key, priority, caller and length class, in order of arrival.
 
     Those that ended here stay in the deque until they are passed or many.
     """
 
-    __slots__ = ("count", "flow", "length_class", "level", "longest", "queue", "rows", "tickets")
+    __slots__ = ("caller", "count", "flow", "length_class", "level", "longest", "queue", "rows", "tickets")
 
-    def __init__(self, queue: Queue, flow: Flow, level: int, length_class: int) -> None:
+    def __init__(self, queue: Queue, flow: Flow, level: int, caller: int, length_class: int) -> None:
+        self.caller = caller
         self.state = State.QUEUED
         self.queue, self.flow, self.level, self.length_class = queue, flow, level, length_class
         self.tickets: deque[Ticket] = deque()
@@ -43,6 +58,12 @@ class Bucket(Place):
         while tickets[0]._place is not self:
             tickets.popleft()
         return tickets[0]
+
+    def tail(self) -> Ticket:
+        tickets = self.tickets
+        while tickets[-1]._place is not self:
+            tickets.pop()
+        return tickets[-1]
 
     def take(self, batch: list[Ticket], rows: int, count: int) -> int:
         """Move tickets to `batch` within both limits; an empty batch takes any one. Returns their rows."""
@@ -85,37 +106,59 @@ class Bucket(Place):
 class Flow:
     """The buckets of one key."""
 
-    __slots__ = ("buckets", "key")
+    __slots__ = ("buckets", "key", "stranger")
 
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
-        self.buckets: dict[tuple[int, int], Bucket] = {}
+    def __init__(self, key: Hashable, stranger: bool) -> None:
+        self.key, self.stranger = key, stranger
+        self.buckets: dict[tuple[int, int, int], Bucket] = {}
 
-    def in_order(self, level: int) -> list[Bucket]:
-        """The buckets of `level`, then the others by priority; within one, the longest wait first."""
-        buckets = list(self.buckets.values())
+    def buckets_of(self, party: Party) -> list[Bucket]:
+        return [b for b in self.buckets.values() if b.level == party.level and b.caller == party.caller]
+
+    def in_order(self, party: Party) -> list[Bucket]:
+        """The party's buckets, then its level's, then the others by priority; the longest wait first."""
+        buckets, level, caller = list(self.buckets.values()), party.level, party.caller
         if len(buckets) > 1:
-            buckets.sort(key=lambda bucket: (bucket.level != level, bucket.level, bucket.head().arrival))
+            buckets.sort(key=lambda b: (b.level != level, b.level, b.caller != caller, b.head().arrival))
         return buckets
+
+
+class Party:
+    """Those who share one turn: a caller's keys at one priority.
+
+    Its keys that have never run are a party of their own, so that a flood of them gets one turn in all.
+    """
+
+    __slots__ = ("caller", "flows", "level", "pace", "strangers", "turn_at")
+
+    def __init__(self, level: int, caller: int, strangers: bool) -> None:
+        self.level, self.caller, self.strangers = level, caller, strangers
+        self.flows: OrderedDict[Hashable, Flow] = OrderedDict()  # They take turns too.
+        self.pace = 0.0  # The recent time between its turns.
+        self.turn_at = inf
+
+    def newest(self) -> Ticket:
+        buckets = next(reversed(self.flows.values())).buckets_of(self)
+        return max((bucket.tail() for bucket in buckets), key=lambda ticket: ticket.arrival)
 
 
 class Queue(Place):
     """Owns the buckets, and is itself the place of tickets that are held for a re-run or a warm-up call."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_stranger: Callable[[Hashable], bool]) -> None:
         super().__init__(State.HELD)
+        self.is_stranger = is_stranger
         self.count = 0  # With those that are held.
         self.nbytes = 0
-        self.held = 0  # Waiting outside the buckets: for a re-run, or for their turn in a sequence.
+        self.held = 0  # Waiting outside the buckets: for a re-run, in a sequence, or to be cut.
         self.rows = 0  # In the buckets.
         self.by_length = False
         self.flows: dict[Hashable, Flow] = {}
-        self.default_buckets: dict[
-            Hashable, Bucket
-        ] = {}  # By key, the bucket with no priority and no length class.
+        # By key, one caller's bucket with no priority and no length class.
+        self.default_buckets: dict[Hashable, Bucket] = {}
+        self.parties: dict[int, OrderedDict[tuple[int, bool], Party]] = {}  # By level, in turn.
         self.return_by = -inf  # For the policy: arrivals before this time are counted in `returned`.
         self.returned = 0
-        self._turns: dict[int, OrderedDict[Hashable, Flow]] = {}
         self._contested = 0
 
     def add(self, ticket: Ticket, *, front: bool = False) -> None:
@@ -141,13 +184,12 @@ class Queue(Place):
         length_class = 1 + int(log(1 + ticket.length / SHORT) * CLASSES_PER_E) if self.by_length else 0
         flow = self.flows.get(key)
         if flow is None:
-            flow = self.flows[key] = Flow(key)
-        bucket = flow.buckets.get((level, length_class))
+            flow = self.flows[key] = Flow(key, self.is_stranger(key))
+        name = level, ticket.caller, length_class
+        bucket = flow.buckets.get(name)
         if bucket is None:
-            bucket = flow.buckets[level, length_class] = Bucket(self, flow, level, length_class)
-            if level not in self._turns:
-                self._turns[level] = OrderedDict()
-            self._turns[level][key] = flow
+            bucket = flow.buckets[name] = Bucket(self, flow, *name)
+            self._join_party(bucket)
             if level == DEFAULT_PRIORITY and not length_class:
                 self.default_buckets[key] = bucket
         if ticket.length > bucket.longest:
@@ -155,18 +197,39 @@ class Queue(Place):
         return bucket
 
     def close_bucket(self, bucket: Bucket) -> None:
-        flow, level = bucket.flow, bucket.level
-        del flow.buckets[level, bucket.length_class]
-        if level == DEFAULT_PRIORITY and not bucket.length_class:
+        flow, level, caller = bucket.flow, bucket.level, bucket.caller
+        del flow.buckets[level, caller, bucket.length_class]
+        if self.default_buckets.get(flow.key) is bucket:
             del self.default_buckets[flow.key]
         if not flow.buckets:
             del self.flows[flow.key]
-        elif any(other.level == level for other in flow.buckets.values()):
+        elif any(other.level == level and other.caller == caller for other in flow.buckets.values()):
             return
-        turns = self._turns[level]
-        del turns[flow.key]
-        if not turns:
-            del self._turns[level]
+        self._leave_party(flow, level, caller)
+
+    def party_for(self, key: Hashable, level: int, caller: int) -> Party | None:
+        flow, parties = self.flows.get(key), self.parties.get(level)
+        stranger = self.is_stranger(key) if flow is None else flow.stranger
+        return parties.get((caller, stranger)) if parties else None
+
+    def _join_party(self, bucket: Bucket) -> None:
+        flow, name = bucket.flow, (bucket.caller, bucket.flow.stranger)
+        parties = self.parties.get(bucket.level)
+        if parties is None:
+            parties = self.parties[bucket.level] = OrderedDict()
+        party = parties.get(name)
+        if party is None:
+            party = parties[name] = Party(bucket.level, *name)
+        party.flows[flow.key] = flow
+
+    def _leave_party(self, flow: Flow, level: int, caller: int) -> None:
+        parties, name = self.parties[level], (caller, flow.stranger)
+        flows = parties[name].flows
+        del flows[flow.key]
+        if not flows:
+            del parties[name]
+            if not parties:
+                del self.parties[level]
 
     def group_by_length(self, wanted: bool) -> None:
         if wanted == self.by_length:
@@ -180,39 +243,55 @@ class Queue(Place):
             for ticket in unsorted:
                 self.add(ticket)
 
-    def next_turn(self) -> tuple[Flow, int]:
-        if len(self._turns) > 1:
+    def next_turn(self) -> tuple[Flow, Party]:
+        if len(self.parties) > 1:
             return next(self.turns(1))
-        ((level, flows),) = self._turns.items()
-        return next(iter(flows.values())), level
+        (parties,) = self.parties.values()
+        party = next(iter(parties.values()))
+        return next(iter(party.flows.values())), party
 
-    def turns(self, most: int) -> Iterator[tuple[Flow, int]]:
-        """Who is next, and at which priority: up to `most` keys of each. Keys take turns."""
-        levels = sorted(self._turns)
+    def turns(self, most: int) -> Iterator[tuple[Flow, Party]]:
+        """Who is next: up to `most` parties of each priority, and as many keys of each."""
+        levels = sorted(self.parties)
         if len(levels) > 1 and self._contested % OLDEST_TURN == OLDEST_TURN - 1:
             levels.sort(key=self._oldest)
         for level in levels:
-            for flow in islice(self._turns[level].values(), most):
-                yield flow, level
+            for party in islice(self.parties[level].values(), most):
+                for flow in islice(party.flows.values(), most):
+                    yield flow, party
 
-    def end_turn(self, flow: Flow, level: int) -> None:
-        self._contested += len(self._turns) > 1
-        self._turns[level].move_to_end(flow.key)
+    def end_turn(self, now: float, flow: Flow, party: Party) -> None:
+        self._contested += len(self.parties) > 1
+        self.parties[party.level].move_to_end((party.caller, party.strangers))
+        party.flows.move_to_end(flow.key)
+        if party.turn_at <= now:
+            party.pace += 0.1 * (min(now - party.turn_at, 4 * party.pace or inf) - party.pace)
+        party.turn_at = now
+
+    def recognize(self, flow: Flow) -> None:
+        """Its key has had a call, so it is a stranger no longer."""
+        for level, caller in {name[:2] for name in flow.buckets}:
+            self._leave_party(flow, level, caller)
+        flow.stranger = False
+        for bucket in flow.buckets.values():
+            self._join_party(bucket)
 
     def _oldest(self, level: int) -> float:
-        return next(iter(self._turns[level].values())).in_order(level)[0].head().arrival
+        party = next(iter(self.parties[level].values()))
+        return next(iter(party.flows.values())).in_order(party)[0].head().arrival
+
+    def count_held(self, count: int, nbytes: int) -> None:
+        self.count += count
+        self.held += count
+        self.nbytes += nbytes
 
     def hold(self, tickets: list[Ticket], place: Place | None = None) -> None:
         """Count the tickets as waiting, though no policy may choose them."""
         move(tickets, place or self)
-        self.count += len(tickets)
-        self.held += len(tickets)
-        self.nbytes += sum(ticket.nbytes for ticket in tickets)
+        self.count_held(len(tickets), sum(ticket.nbytes for ticket in tickets))
 
     def release(self, ticket: Ticket) -> None:
-        self.count -= 1
-        self.held -= 1
-        self.nbytes -= ticket.nbytes
+        self.count_held(-1, -ticket.nbytes)
 
     def resume(self, tickets: list[Ticket]) -> list[Ticket]:
         """Those of the held tickets that have not ended, now running."""

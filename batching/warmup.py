@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from .cost import size_of
 from .curve import SOLID
-from .filling import size_of
 from .scheduler import Scheduler
 from .ticket import Failure, Ticket, Timing
 from .worker import Worker
@@ -37,14 +37,14 @@ class WarmUp:
         self._scheduler, self._make_ticket, self._advance = scheduler, make_ticket, advance
 
     async def run(self) -> Failure | None:
-        scheduler, cost = self._scheduler, self._scheduler.cost
+        scheduler, costs = self._scheduler, self._scheduler.costs
         workers: list[Worker | None] = [*scheduler.workers] or [None]
         # A first call is often far slower than the rest, so these are not learned from.
         for outcome in await asyncio.gather(*(self._call(worker, self._copies(1)) for worker in workers)):
             if isinstance(outcome, Failure):
                 return outcome
         end, count, seconds = scheduler.clock() + WARM_UP_SECONDS, 1, 0.0
-        while not cost.streams:
+        while not costs.streams:
             for _ in range(SOLID):
                 if scheduler.clock() + seconds > end:
                     return None
@@ -53,8 +53,8 @@ class WarmUp:
                 if isinstance(outcome, Failure):
                     return None  # The example works, so this is a limit that real calls will find too.
                 seconds = outcome.ended - outcome.started
-                scheduler.policy.learn(size_of(copies), seconds, 0.0)
-            size = size_of(copies)
+                scheduler.policy.learn(outcome.ended, copies[0].key, size_of(copies), seconds, 0.0)
+            size, cost = size_of(copies), costs.of(copies[0].key)
             most = self._most_rows(copies[0]) // max(copies[0].rows, 1)
             if count >= most or (count >= 4 and size[cost.measure] > cost.ceiling()):
                 break

@@ -1,6 +1,7 @@
 """Score the real batcher against tuned fixed windows, in virtual time.
 
 python -m benchmarks.simulate [--seed N] [--plot docs/img/batching.png]
+python -m benchmarks.simulate --mixed [--seed N]
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from benchmarks.simulator.mixed import CASES
 from benchmarks.simulator.servers import adaptive, best_window, window
 from benchmarks.simulator.world import LOADS, MAX_ROWS, SCENARIOS, Scenario
 
@@ -54,11 +56,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Score the batcher against tuned fixed windows.")
     parser.add_argument("--plot", type=Path, help="draw the scores to this file (needs matplotlib)")
     parser.add_argument("--seed", type=int, default=0, help="choose other arrivals, lengths and noise")
+    parser.add_argument("--mixed", action="store_true", help="run the cases of mixed traffic instead")
     arguments = parser.parse_args()
+    if arguments.mixed:
+        report_mixed(range(arguments.seed, arguments.seed + 5))
+        return
     scenarios = [replace(scenario, seed=arguments.seed) for scenario in SCENARIOS]
     with ProcessPoolExecutor() as pool:
         results = dict(zip(scenarios, pool.map(compare, scenarios), strict=True))
     report(results, arguments.plot)
+
+
+def report_mixed(seeds: range) -> None:
+    print("| Load | Figure | Median | Range |\n|---|---|---|---|")
+    for name, case in CASES.items():
+        runs = [case(seed) for seed in seeds]
+        for row, figure in enumerate(runs[0]):
+            values = [run[figure] for run in runs]
+            spread = f"{min(values):.2f} to {max(values):.2f}"
+            print(f"| {'' if row else name} | {figure} | {median(values):.2f} | {spread} |")
 
 
 def report(results: dict[Scenario, tuple[float, ...]], picture: Path | None) -> None:

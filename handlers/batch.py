@@ -234,13 +234,15 @@ def empty_result(form: ReplyForm) -> Any:
     return render(Results([]), slice(0, 0), False, form, None)
 
 
-def rejoin(parts: Sequence[ResultPiece], single: bool, form: ReplyForm) -> Any:
+def rejoin(
+    parts: Sequence[ResultPiece], single: bool, form: ReplyForm, order: list[int] | None = None
+) -> Any:
     """What a request would have got uncut, from the results of its pieces, in order.
 
     Raises NotAcceptable, MissingExtra or BadResult where `split` would have returned them.
     """
     try:
-        return merge(parts, single, form)
+        return merge(parts, single, form, order)
     except Exception as error:
         failure = _encoding_failure(error)
     raise failure

@@ -101,6 +101,13 @@ class Decoder(ABC):
         """A large request's data, in a form that is quick to send and to free. `nbytes` is its size now."""
         return data
 
+    def lengths(self, data: Any) -> list[int] | None:
+        """Of each row, if this kind's rows can be put in another order by `reorder`."""
+        return None
+
+    def reorder(self, data: Any, order: list[int]) -> Any:
+        raise NotImplementedError
+
     @abstractmethod
     def sample(self) -> tuple[str, Any] | None:
         """A content type and, for JSON, a value that this input accepts; None if none can be made up."""

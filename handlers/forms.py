@@ -26,6 +26,7 @@ class ReplyForm(Struct, frozen=True):
     nan_tokens: bool = False  # Write NaN and Infinity bare, instead of null.
     outputs: tuple[str, ...] | None = None  # Only these named outputs; an unknown one is `BadInput`.
     part: bool = False  # These rows are a piece of a request: the result is for `rejoin` alone.
+    reordered: bool = False  # So are the request's rows, which `rejoin` must be able to put back.
     metadata: bool = False  # Also send the request's warnings, and the kind of device that ran it.
     tokens: bool = False  # For one row: a ready-made model sends `{"token": ...}` chunks before its result.
 

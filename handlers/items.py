@@ -32,6 +32,16 @@ def concat_list(lists: Iterable[Iterable[T]]) -> list[T]:
     return joined
 
 
+class _Reordered(list[Any]):
+    """Items in another order than their request's, whose errors must name their places in it."""
+
+    places: list[int]
+
+
+def _place(data: list[Any], index: int) -> int:
+    return data.places[index] if type(data) is _Reordered else getattr(data, "start", 0) + index
+
+
 def _text_length(item: Any) -> int:
     """Of the item if it is text, else of the longest text directly in it."""
     if type(item) is str:
@@ -124,8 +134,20 @@ class ItemDecoder(Decoder):
     def cut(self, data: Any, start: int, stop: int) -> Any:
         if type(data) is PackedItems:
             return data[start:stop]
+        if type(data) is _Reordered:
+            part = _Reordered(data[start:stop])
+            part.places = data.places[start:stop]
+            return part
         piece = Piece(data[start:stop])
         piece.start = getattr(data, "start", 0) + start
+        return piece
+
+    def lengths(self, data: Any) -> list[int] | None:
+        return None if type(data) is PackedItems else list(map(_text_length, data))
+
+    def reorder(self, data: Any, order: list[int]) -> Any:
+        piece = _Reordered(map(data.__getitem__, order))
+        piece.places = order
         return piece
 
     def compact(self, data: Any, nbytes: int) -> Any:
@@ -212,7 +234,7 @@ class ItemJoiner(Joiner):
                 checked.append(msgspec.convert(item, self._item, str_keys=True, dec_hook=convert_custom))
         except msgspec.ValidationError as error:
             alone = len(data) == 1 and type(data) is list
-            place = self._name if alone else f"{self._name}[{getattr(data, 'start', 0) + len(checked)}]"
+            place = self._name if alone else f"{self._name}[{_place(data, len(checked))}]"
             hint = ""
             if alone and str(error).endswith("got `array`"):
                 hint = "; to send many items, set the header Bentoml-Is-Batch-Request: true"

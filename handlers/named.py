@@ -152,6 +152,15 @@ class NamedInputs(Decoder):
         pairs = zip(self._decoders.values(), data, strict=True)
         return tuple(decoder.compact(part, nbytes) for decoder, part in pairs)
 
+    def lengths(self, data: Any) -> list[int] | None:
+        pairs = zip(self._decoders.values(), data, strict=True)
+        each = [decoder.lengths(part) for decoder, part in pairs if part is not None]
+        return None if None in each else list(map(max, zip(*filter(None, each), strict=True)))
+
+    def reorder(self, data: Any, order: list[int]) -> Any:
+        pairs = zip(self._decoders.values(), data, strict=True)
+        return tuple(None if part is None else decoder.reorder(part, order) for decoder, part in pairs)
+
     def sample(self) -> tuple[str, Any] | None:
         values = {}
         for name, decoder in self._given({}):
@@ -264,6 +273,12 @@ class SoleInput(Decoder):
 
     def compact(self, data: Any, nbytes: int) -> Any:
         return self._decoder.compact(data, nbytes)
+
+    def lengths(self, data: Any) -> list[int] | None:
+        return self._decoder.lengths(data)
+
+    def reorder(self, data: Any, order: list[int]) -> Any:
+        return self._decoder.reorder(data, order)
 
     def sample(self) -> tuple[str, Any] | None:
         return self._decoder.sample()

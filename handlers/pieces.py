@@ -22,7 +22,9 @@ _CELL_MODULES = ("datetime", "decimal", "uuid", "pandas")  # Whose values tables
 class ResultPiece(Struct):
     """Holds no object of the user's classes, and shares no memory with the model."""
 
-    result: Any  # As from `match_rows`, or the rows' JSON with no brackets around it.
+    result: (
+        Any  # As from `match_rows`, or the rows' JSON with no brackets around it, or a list of each row's.
+    )
     outline: Any  # Equal for pieces that fit together.
     labels: list[Any] | None
 
@@ -36,7 +38,10 @@ def _is_json_list(form: ReplyForm) -> bool:
 
 def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[Any] | None) -> ResultPiece:
     result: Any
-    if _is_json_list(form):
+    if _is_json_list(form) and form.reordered:
+        each = (slice(row, row + 1) for row in range(rows.start, rows.stop))
+        result = [render(results, row, False, form, None)[1:-1] for row in each]
+    elif _is_json_list(form):
         result = render(results, rows, False, form, None)[1:-1]
     elif results.is_table:
         table = results.result
@@ -102,23 +107,35 @@ def _portable_table(table: Any) -> Any:
     return pd.DataFrame(columns, index=range(len(table))).set_axis(list(map(label, names)), axis=1)
 
 
-def merge(pieces: Sequence[ResultPiece], single: bool, form: ReplyForm) -> Any:
+def merge(pieces: Sequence[ResultPiece], single: bool, form: ReplyForm, order: list[int] | None) -> Any:
+    """`order` has each row's place in the request, if they were reordered."""
+    back = None if order is None else np.argsort(order).tolist()
     if any(piece.outline != pieces[0].outline for piece in pieces):
         raise BadResult("the model returned different outputs for different pieces of one request")
     if _is_json_list(form):
-        text = b",".join([piece.result for piece in pieces])
+        texts = [piece.result for piece in pieces]
+        text = b",".join(texts if back is None else _take(concat_list(texts), back))
         return text if single and form.layout == "native" else b"[%s]" % text
     parts = [Results(piece.result) for piece in pieces]
     labels = None
     if all(piece.labels is not None for piece in pieces):
         labels = concat_list(piece.labels or () for piece in pieces)
+        labels = _take(labels, back)
     first = parts[0]
     if first.is_table:
         whole = _merge_tables([part.result for part in parts])
+        whole = whole if back is None else whole.iloc[back].reset_index(drop=True)
     else:
         columns = {name: _merge_columns([part.columns[name] for part in parts]) for name in first.columns}
+        columns = {name: _take(column, back) for name, column in columns.items()}
         whole = columns if first.is_named else next(iter(columns.values()))
     return render(Results(whole), slice(0, None), single, form, labels)
+
+
+def _take(column: Any, rows: list[int] | None) -> Any:
+    if rows is None:
+        return column
+    return [column[row] for row in rows] if isinstance(column, list) else column[rows]
 
 
 def _outline(part: Results) -> tuple[bool, bool, Any]:

@@ -45,8 +45,8 @@ def _warm_up(world: World, batcher: Batcher) -> None:
         work = rows * max(length, 1)
         for _ in range(3):
             seconds = world.call_seconds([Request(None, 1, 0, 0, 0, 0, length)] * rows)
-            scheduler.policy.learn((rows, work, work), seconds, 0.0)
-        if rows >= 4 and work > scheduler.cost.ceiling():
+            scheduler.policy.learn(0.0, 0, (rows, work, work), seconds, 0.0)
+        if rows >= 4 and work > scheduler.costs.of(0).ceiling():
             return
         rows *= 2
 

@@ -29,7 +29,7 @@ _BROKEN = (ImportError, NameError, OSError)  # No row is to blame for these.
 _VOTING_FORESTS = ("RandomForestClassifier", "ExtraTreesClassifier")
 
 
-@model(max_batch_size=1024)
+@model(max_batch_size=65_536)
 class Estimator(ReadyMadeModel):
     """A scikit-learn estimator. Each output is named after the method that gives it."""
 

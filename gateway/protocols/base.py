@@ -129,7 +129,7 @@ class Route:
         return make(model, headers, *self._arguments)
 
 
-def read_options(head: Head) -> RequestOptions:
+def read_options(head: Head, caller: int) -> RequestOptions:
     headers = head.headers
     request_id, timeout, priority = map(headers.get, ("x-request-id", "x-timeout-ms", "x-priority"))
     if request_id is not None and not is_request_id(request_id):
@@ -137,7 +137,16 @@ def read_options(head: Head) -> RequestOptions:
     level = 0 if priority is None else read_priority(priority)
     seconds = None if timeout is None else read_timeout(timeout)
     return RequestOptions(
-        request_id or None, seconds, level, None, headers, head.query, head.path, head.client, head.method
+        request_id or None,
+        seconds,
+        level,
+        None,
+        headers,
+        head.query,
+        head.path,
+        head.client,
+        head.method,
+        caller,
     )
 
 

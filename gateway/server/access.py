@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Container, Iterable
+from itertools import count
 from pathlib import Path
 from time import monotonic
 from urllib.parse import urlsplit
@@ -17,14 +18,17 @@ SIDECAR_KEY_HEADER = "x-carpool-key"
 
 
 class Allowance:
-    """One key's token bucket, which holds a second's worth of requests."""
+    """One key's number, and its token bucket, which holds a second's worth of requests."""
 
-    def __init__(self, rate: float) -> None:
-        self._rate = rate
-        self._tokens = self._capacity = max(1.0, rate)
+    def __init__(self, caller: int, rate: float | None) -> None:
+        self.caller = caller
+        self._rate = rate or 0.0
+        self._tokens = self._capacity = max(1.0, self._rate)
         self._filled = monotonic()
 
     def spend(self) -> None:
+        if not self._rate:
+            return
         now = monotonic()
         self._tokens = min(self._capacity, self._tokens + (now - self._filled) * self._rate)
         self._filled = now
@@ -41,7 +45,8 @@ class Access:
         """With `own_header`, the usual headers belong to an upstream, and the key comes in ours."""
         self._options = options
         self._own_header = own_header
-        self._keys: dict[bytes, Allowance | None] = {}
+        self._keys: dict[bytes, Allowance] = {}
+        self._callers = count(1)
         self.read_keys()
 
     @property
@@ -64,7 +69,7 @@ class Access:
         admin_keys = [] if options.admin_key is None else [options.admin_key]
         self._admin_keys = _digests(admin_keys, options.admin_key_file, "admin_key")
         rate = options.rate_limit
-        self._keys = {key: self._keys.get(key) or (Allowance(rate) if rate else None) for key in keys}
+        self._keys = {key: self._keys.get(key) or Allowance(next(self._callers), rate) for key in keys}
 
     def identify(self, headers: Headers) -> Allowance | None:
         """Check the key. Returns the allowance on which each request must then `spend`, if there is one."""
@@ -76,6 +81,11 @@ class Access:
         if _match(shown, self._admin_keys) is not None:
             return None
         raise HttpError(401, "the API key is not valid" if shown else f"an API key is needed, {self._how}")
+
+    def caller(self, headers: Headers) -> int:
+        """The number of a request's key, or 0."""
+        key = _match(self._shown(headers), self._keys) if self._keys else None
+        return 0 if key is None else self._keys[key].caller
 
     def admit(self, headers: Headers) -> None:
         """Check the key, and count one request against its rate limit."""

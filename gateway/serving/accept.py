@@ -58,7 +58,7 @@ def accept(
             # Under overload most requests are refused, so that must cost less than decoding them.
             if served.batcher.overloaded:
                 deadline, priority = _deadline(models, served, options, arrival), _priority(parser, options)
-                if refusal := served.batcher.refusal(arrival, deadline, len(body), priority):
+                if refusal := served.batcher.refusal(arrival, deadline, len(body), priority, options.caller):
                     return refuse(models, named, responder, refusal, options, arrival)
         size = len(body)
         if size > parser.inline_bytes:
@@ -143,7 +143,7 @@ async def _decode(models: Models, job: Job, claim: Claim, parser: Parser, body: 
     deadline = _deadline(models, served, options, job.arrival)
     try:
         work = partial(_parse_within, claim, parser, body, options)
-        inference = await queue.run(work, len(body), deadline, _priority(parser, options), claim)
+        inference = await queue.run(work, len(body), deadline, _priority(parser, options), claim, options.caller)
         if isinstance(inference, Failure):
             return job.fail(inference)
         served = models.serving(inference.model)

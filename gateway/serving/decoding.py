@@ -59,6 +59,7 @@ class DecodeQueue:
         deadline: float,
         priority: int = 0,
         claim: Claim | None = None,
+        caller: int = 0,
     ) -> Result:
         """The work's result. Raises `Failed` if it is refused or its deadline passes."""
         self._admit(nbytes, deadline)
@@ -68,7 +69,7 @@ class DecodeQueue:
         self._bytes += nbytes
         try:
             async with timeout, self._slots:
-                await self._wait_for_room(deadline, priority, claim)
+                await self._wait_for_room(deadline, priority, claim, caller)
                 if self._closed:
                     raise Failed(_STOPPED)
                 began = time.monotonic()
@@ -127,7 +128,7 @@ class DecodeQueue:
             return
         raise Failed(Failure(Cause.REFUSED, reason, retry_after=wait))
 
-    async def _wait_for_room(self, deadline: float, priority: int, claim: Claim | None) -> None:
+    async def _wait_for_room(self, deadline: float, priority: int, claim: Claim | None, caller: int) -> None:
         """A decoded photo is many times its file, so bodies wait undecoded while the model is behind."""
         if self._batcher is None:
             return
@@ -138,7 +139,7 @@ class DecodeQueue:
         ):
             await asyncio.sleep(_ROOM_POLL_SECONDS)
         if self._batcher.overloaded and (
-            refusal := self._batcher.refusal(time.monotonic(), deadline, 0, priority)
+            refusal := self._batcher.refusal(time.monotonic(), deadline, 0, priority, caller)
         ):
             raise Failed(refusal)
 

@@ -26,6 +26,8 @@ from .models import Models
 from .request import CALLER_LEFT, Ended, Inference, RequestOptions
 from .served import ServedModel
 
+MOST_SORTED = 65_536  # Rows. Sorting more would hold up the event loop.
+
 SLOW_READER = Failure(Cause.BAD_INPUT, "the stream was ended because its reader fell too far behind", 408)
 
 _throttle = Throttle()
@@ -140,6 +142,21 @@ class Job(Ticket, eq=False):
         # What a step of a sequence does to the model depends on the steps before it.
         return None if self.sequence is not None or self.payload is None else fingerprint(self.payload)
 
+    def sort_by_length(self, padding: float) -> list[int] | None:
+        assert self.served is not None
+        whole, decoder = self.payload, self.inference.model.decoder
+        if not self.served.pieces.reorders or self.rows > MOST_SORTED or self.inference.streams:
+            return None
+        lengths = decoder.lengths(whole.data)
+        if lengths is None or self.rows * self.length - sum(lengths) <= padding:
+            return None
+        self.inference.order = order = sorted(range(self.rows), key=lengths.__getitem__, reverse=True)
+        whole.data, whole.form = (
+            decoder.reorder(whole.data, order),
+            structs.replace(whole.form, reordered=True),
+        )
+        return [lengths[row] or 1 for row in order]
+
     def take_over(self, parsed: Job) -> None:
         """Become this request as it has been parsed. Its caller holds on to the one object."""
         for field in self.__struct_fields__:
@@ -199,6 +216,7 @@ def new_job(
         decoded.nbytes or nbytes,
         decoded.length,
         options.priority,
+        caller=options.caller,
         models=models,
         served=served,
         responder=responder,

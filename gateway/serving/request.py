@@ -31,6 +31,7 @@ class RequestOptions(Struct, frozen=True, gc=False):
     path: str = ""
     client: str | None = None  # Its address, if that is logged.
     method: str = "POST"
+    caller: int = 0  # Stands for its API key, so that keys get even shares of a busy model.
 
 
 class Inference(Struct, gc=False):
@@ -44,6 +45,7 @@ class Inference(Struct, gc=False):
     streams: bool = False  # Send each chunk as it is made. Otherwise a generator's chunks are gathered.
     state: Any = None  # What the protocol needs in order to render the result.
     warnings: Sequence[str] = ()  # The model's, once it has answered, if `form.metadata` asked.
+    order: list[int] | None = None  # Each row's place in the request, if they were sorted by length.
 
 
 class Ended(Struct, gc=False):

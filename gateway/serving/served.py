@@ -34,10 +34,11 @@ class Pieces(NamedTuple):
 
     cut: Callable[[Any, int, int], Any]
     rejoin: Callable[[list[Any], Inference], Any]  # Called on a thread.
+    reorders: bool = False  # Whether `rejoin` puts rows back in `Inference.order`.
 
 
 def _rejoin(results: list[Any], inference: Inference) -> Any:
-    return rejoin(results, inference.decoded.single, inference.form)
+    return rejoin(results, inference.decoded.single, inference.form, inference.order)
 
 
 class ServedModel:
@@ -53,7 +54,7 @@ class ServedModel:
         self.description = description
         self.name, self.version = description.name, description.version
         self.meter = meter
-        self.pieces = pieces or Pieces(description.decoder.cut, _rejoin)
+        self.pieces = pieces or Pieces(description.decoder.cut, _rejoin, reorders=True)
         self.timeout = description.options.timeout_ms / 1000
         self.batcher = Batcher(batch_limits(description.options), meter.on_call)
         self.decoding = DecodeQueue(description.options, threads, self.batcher)

@@ -67,6 +67,12 @@ class AudioDecoder(FileDecoder):
         longest = max(len(samples) for samples, _ in rows)
         return Decoded(rows, len(rows), "audio", single, length=longest, nbytes=budget.spent)
 
+    def lengths(self, data: Any) -> list[int]:
+        return [len(samples) for samples, _ in data]
+
+    def reorder(self, data: Any, order: list[int]) -> Any:
+        return [data[row] for row in order]
+
     def sample(self) -> tuple[str, Any]:
         return "audio/wav", None
 

@@ -145,7 +145,7 @@ class Inferring:
             priority = accepted.open(data)
             if self.service.closed:
                 raise HttpError(503, "the server is shutting down")
-            options = read_options(head)
+            options = read_options(head, self.service.access.caller(head.headers))
         except Exception as error:
             named, options = accepted.model_name, options_for_log(head)
             accepted.job = refuse(models, named, accepted.awaited, failure_of(error), options, arrival)

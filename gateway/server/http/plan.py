@@ -85,7 +85,7 @@ class Plan:
             request.allowance = self.service.access.identify(head.headers)
             request.refusal = self.refusal
             if self.refusal is None:
-                request.options = read_options(head)
+                request.options = read_options(head, request.allowance.caller if request.allowance else 0)
         except (HttpError, BadInput) as error:
             request.refusal = failure_of(error)
         return request

@@ -136,11 +136,12 @@ class Scanner:
             return None
         if length > self._max_body_bytes:
             return None
-        allowance = None
+        allowance, caller = None, 0
         try:
             if self._keys is not None:
                 shown = self._keys(groups)
                 allowance = self._allowances[shown] if shown in self._allowances else self._learn_key(shown)
+                caller = 0 if allowance is None else allowance.caller
             timeout = None if timeout is None else read_timeout(timeout.decode())
             priority = 0 if priority is None else read_priority(priority.decode())
         except (HttpError, BadInput):
@@ -151,7 +152,16 @@ class Scanner:
             lines = b"%bx-request-id: %b\r\n" % (lines, request_id)
         request_id = request_id.decode() if request_id else None
         options = RequestOptions(
-            request_id, timeout, priority, None, RawHeaders(head), query.decode(), plan.path, client
+            request_id,
+            timeout,
+            priority,
+            None,
+            RawHeaders(head),
+            query.decode(),
+            plan.path,
+            client,
+            "POST",
+            caller,
         )
         request = PlannedRequest(plan, options, lines, allowance)
         return Scanned(request, head, length, route.ending, route.is_http_11)
