@@ -18,18 +18,18 @@ A request's way
                   |                              |          |
                refused                       too late    failed -> isolation -> worker again
 
-1. `admission` refuses a request if the queue is full, or if the backlog would outlast its deadline.
-   A prompt refusal can be retried elsewhere; a late answer only wastes the model's time.
+1. `admission` refuses a request if the work ahead would outlast its deadline. A prompt refusal can be
+   retried elsewhere; a late answer only wastes the model's time. `room` says who gives way in a full queue.
 2. The `ledger` records the ticket and watches its deadline. Every ending goes through it.
 3. The ticket waits in the queue (`waiting`). Only tickets with equal keys may share a call, so each key
-   has a *flow*, and flows take turns. A flow has a first-in, first-out *bucket* for each priority and,
-   if the model pads its inputs, for each class of length.
+   has a *flow*. A flow has a first-in, first-out *bucket* for each priority, each caller and, if the model
+   pads its inputs, each class of length. Callers take turns, as *parties*, and so do a party's flows.
 4. Workers pull. When one is free, the `scheduler` asks the `policy`, which answers either "ask again at
    this time" or with a `BatchSpec`: which buckets to draw on, and how much.
-5. `filling` takes those tickets, leaving out any that would miss their deadlines. A request too large
-   for one call is cut into `pieces`.
+5. `filling` takes those tickets, leaving out any that would miss their deadlines. `bulk` adds `pieces`
+   of large requests, if the call has time for them.
 6. When the call ends, the next one starts before anybody is answered, so that the model stays busy.
-   The call's time then goes into the `cost` model, on which steps 1, 4 and 5 rely.
+   The call's time then goes into its key's `cost`, on which steps 1, 4 and 5 rely.
 7. If the call fails, `isolation` runs its tickets again in smaller groups until the culprit stands alone.
    `bad_share` sizes batches by how often that happens, `blame` remembers the inputs that cost a worker,
    and `declined` tells a busy worker from one that will not take a certain row.
@@ -49,6 +49,16 @@ model: rows, total length, or rows times the longest. The policy's *cap* on a ba
 the curve's *ceiling*, where the time for each row rises again (a knee) or the fixed cost no longer
 matters. An occasional *probe* just above or below lets the ceiling move when the model changes.
 Below the cap, a worker takes only its share of the requests, which leaves some for the other workers.
+
+Large requests
+--------------
+
+A large request stands in no bucket, but in a *line* (`bulk`), and a piece is cut from it only as a call
+starts. So no small request is behind its remaining rows, and each piece fits what is known by then.
+`pacing` sets the time for such a call from the *patience* of the small requests seen lately: each must
+outlast one call, and ride in the next. A line is served in order, because requests that take turns all
+end late. Rows of mixed lengths are sorted before they are cut. If such a request is not large, it is cut
+at once, and its pieces join the buckets of their lengths.
 
 Wait, or start now?
 -------------------

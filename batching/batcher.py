@@ -14,7 +14,7 @@ from .limits import Limits, Snapshot
 from .pieces import SplitRequest, request_of
 from .room import DISPLACED, Room
 from .scheduler import Scheduler
-from .states import RUNNING, still_at
+from .states import RUNNING, has_ended, still_at
 from .ticket import Cause, Failure, Ticket, Timing
 from .waiting import level_of
 from .warmup import WarmUp
@@ -210,61 +210,74 @@ class Batcher:
             if refusal := self.blame.refusal(ticket):
                 deliver_failure(ticket, refusal)
                 return False
-        if failure := self._closed or self._outage:
+        failure, displaced = self._closed or self._outage, None
+        if failure is None and (full := self._room.lacking(ticket.nbytes)):
+            displaced = self._gives_way_to(ticket)
+            failure = None if displaced else full
+        if failure is not None:
             self._refuse(now, ticket, failure)
-        elif ticket.sequence is not None:
-            self._admit_in_sequence(now, ticket)
+            return False
+        max_rows = self._scheduler.cap.rows
+        if ticket.sequence is not None:
+            is_placed = self._place_in_sequence(now, ticket)
+        elif (split := self._bulk.split_of(now, ticket, max_rows)) and self._bulk.is_large(
+            now, ticket, max_rows
+        ):
+            is_placed = self._place_large(now, split)
+        elif not self._is_in_time(now, ticket, 1 if split else ticket.rows):
+            return False
+        elif split is None and displaced is None:
+            return True
         else:
-            max_rows = self._scheduler.cap.rows
-            split = self._bulk.split_of(now, ticket, max_rows)
-            if split is not None and self._bulk.is_large(now, ticket, max_rows):
-                self._admit_large(now, split)
-                return False
-            return self._admit_small(now, ticket, split)
+            self._ledger.open(ticket)
+            if split is None:
+                self._queue.add(ticket)
+            else:
+                self._bulk.spread(split.begin())
+            is_placed = True
+        if is_placed:
+            self._step_soon()
+            # Only now, since a refused caller's callback may lead back here.
+            while displaced is not None and not has_ended(ticket):
+                self._ledger.fail(request_of(displaced), DISPLACED)
+                is_heavy = self._queue.count > 1 and self._queue.nbytes > self._max_bytes
+                displaced = (self._gives_way_to(ticket) or ticket) if is_heavy else None
         return False
 
-    def _admit_small(self, now: float, ticket: Ticket, split: SplitRequest | None) -> bool:
-        key, rows = ticket.key, 1 if split else ticket.rows
-        failure = self._admission.check(now, ticket.deadline, key, rows, ticket.priority, ticket.caller)
-        if self._bulk.count:
-            self._bulk.pacing.note(now, ticket, self._scheduler.costs.of(key))
-        if failure := failure or self._make_room(ticket):
-            self._refuse(now, ticket, failure)
-        elif split is not None:
-            self._ledger.open(ticket)
-            self._bulk.spread(split.begin())
-            self._step_soon()
-        return failure is None and split is None
+    def _gives_way_to(self, ticket: Ticket) -> Ticket | None:
+        stranger = self._queue.is_stranger(ticket.key)
+        return self._room.gives_way(level_of(ticket.priority), ticket.caller, stranger=stranger)
 
-    def _admit_large(self, now: float, split: SplitRequest) -> None:
+    def _is_in_time(self, now: float, ticket: Ticket, rows: int) -> bool:
+        if self._bulk.count:
+            self._bulk.pacing.note(now, ticket, self._scheduler.costs.of(ticket.key))
+        failure = self._admission.check(
+            now, ticket.deadline, ticket.key, rows, ticket.priority, ticket.caller
+        )
+        if failure is not None:
+            self._refuse(now, ticket, failure)
+        return failure is None
+
+    def _place_large(self, now: float, split: SplitRequest) -> bool:
         scheduler = self._scheduler
         position = self._bulk.position_for(now, split, scheduler.cap.rows, len(scheduler.workers))
-        if failure := self._admission.check_large(now, split, position) or self._make_room(split.ticket):
+        if failure := self._admission.check_large(now, split, position):
             self._refuse(now, split.ticket, failure)
-        else:
-            self._ledger.open(split.ticket)
-            self._bulk.add(now, split.begin(), position)
-            self._step_soon()
+            return False
+        self._ledger.open(split.ticket)
+        self._bulk.add(now, split.begin(), position)
+        return True
 
-    def _admit_in_sequence(self, now: float, ticket: Ticket) -> None:
-        if failure := self._make_room(ticket):
-            self._refuse(now, ticket, failure)
-        elif ticket.rows > self.limits.max_batch_size:
+    def _place_in_sequence(self, now: float, ticket: Ticket) -> bool:
+        if ticket.rows > self.limits.max_batch_size:
             message = f"a request in a sequence may have {self.limits.max_batch_size} rows, not {ticket.rows}"
             deliver_failure(ticket, Failure(Cause.BAD_INPUT, message))
-        elif failure := self._scheduler.sequences.add(ticket, now):
+            return False
+        if failure := self._scheduler.sequences.add(ticket, now):
             deliver_failure(ticket, failure)
-        else:
-            self._ledger.open(ticket)
-            self._step_soon()
-
-    def _make_room(self, ticket: Ticket) -> Failure | None:
-        while failure := self._room.lacking(ticket.nbytes):
-            level, stranger = level_of(ticket.priority), self._queue.is_stranger(ticket.key)
-            if (displaced := self._room.gives_way(level, ticket.caller, stranger=stranger)) is None:
-                return failure
-            self._ledger.fail(request_of(displaced), DISPLACED)
-        return None
+            return False
+        self._ledger.open(ticket)
+        return True
 
     def _refuse(self, now: float, ticket: Ticket, failure: Failure) -> None:
         self.overloaded, self._admission.refused_at = True, now

@@ -17,7 +17,7 @@ from .ticket import Ticket
 from .waiting import Queue, level_of, sampled_sum
 
 FIRST_PADDED = 4096  # With FIRST_ROWS, the largest request that runs whole before any call has been timed.
-# While small requests fill every call: the large ones' time over theirs, at a higher, equal or lower priority.
+# While small requests fill every call: the large ones' time over theirs, by higher, equal or lower priority.
 SHARES = {-1: 7.0, 0: 1 / 3, 1: 1 / 7}
 SHORTER = 0.5  # A request overtakes only those that it is this much shorter than.
 MOST_OVERTAKEN = 64
@@ -47,7 +47,7 @@ class Bulk:
         lengths, cost = None, self._costs.of(ticket.key)
         large = self.is_large(now, ticket, max_rows)
         if ticket.length and (allowance := self._padding(cost)) < ticket.rows * ticket.length:
-            lengths = ticket.sort_by_length(2 * allowance)
+            lengths = ticket.sort_by_length(allowance)
         return SplitRequest(ticket, self._ledger, lengths) if large or lengths else None
 
     def is_large(self, now: float, ticket: Ticket, max_rows: int) -> bool:

@@ -35,7 +35,7 @@ class Room:
         return None
 
     def gives_way(self, level: int, caller: int, *, stranger: bool) -> Ticket | None:
-        """The newest request of the lowest priority. At the same priority, of whoever has the most waiting."""
+        """The newest request of the lowest priority. At one priority, of whoever has the most waiting."""
         own, rivals = 0.0, []
         for line_level, line_caller, count, ticket in self._bulk.newest():
             if (line_level, line_caller) == (level, caller):

@@ -24,21 +24,18 @@ def serving(source: str, *flags: str) -> Iterator[str]:
     """The server's URL."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.py").write_text(source)
-        command = [
-            sys.executable,
-            "-m",
-            "carpool",
-            "serve",
-            "model.py",
-            "--port=0",
-            "--log-level=error",
-            *flags,
-        ]
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                yield re.findall(r"http://\S+", server.stdout.readline())[0]
-            finally:
-                server.terminate()
+        with serving_target("model.py", *flags, folder=folder) as url:
+            yield url
+
+
+@contextmanager
+def serving_target(target: str, *flags: str, folder: str | None = None) -> Iterator[str]:
+    command = [sys.executable, "-m", "carpool", "serve", target, "--port=0", "--log-level=error", *flags]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.findall(r"http://\S+", server.stdout.readline())[0]
+        finally:
+            server.terminate()
 
 
 def load(

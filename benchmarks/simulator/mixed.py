@@ -1,6 +1,6 @@
 """Mixed traffic in virtual time: large requests, many keys, priorities, API keys and changing costs.
 
-Each case returns its figures by name. The model is cold when a case begins, and has no setting but its size limit.
+Each case returns its figures by name. Its model starts cold, with no setting but its limits.
 """
 
 from __future__ import annotations
@@ -194,8 +194,8 @@ def mixed_lengths(seed: int) -> Figures:
 
 def flood_of_new_keys(seed: int) -> Figures:
     server, seeds = Server(seed, line(0.02, 1e-4)), count()
-    flood = server.poisson(100, 20, lambda: server.send(timeout=1, key=next(seeds)))
-    plain = server.poisson(10, 20, lambda: server.send(timeout=1))
+    flood = server.poisson(100, 10, lambda: server.send(timeout=1, key=next(seeds)))
+    plain = server.poisson(10, 10, lambda: server.send(timeout=1))
     server.loop.run(25)
     return {
         "plain caller answered": share(plain),
@@ -224,9 +224,9 @@ def flood_from_one_api_key(seed: int) -> Figures:
 
 def large_beside_a_flood(seed: int) -> Figures:
     server = Server(seed, line(0.02, 1e-3), max_batch_size=32)
-    server.poisson(1200, 8, lambda: server.send(timeout=0.5))
+    server.poisson(900, 6, lambda: server.send(timeout=0.5))
     server.loop.run(1)
-    large = server.send([0] * 600, 7)
+    large = server.send([0] * 400, 5)
     server.loop.run(10)
     return {"large request answered": share([large])}
 

@@ -50,6 +50,7 @@ class History:
             nbytes=chance.randrange(100),
             length=chance.choice([1, 5, 40]),
             priority=chance.choice([0, 0, 1, 9]),
+            caller=chance.choice([0, 0, 1]),
             sequence=chance.choice([None] * 10 + ["s", "t"]),
             ends_sequence=chance.random() < 0.2,
             then=chance.choice([None] * 10 + [self.send, self.cancel]),
@@ -112,3 +113,5 @@ def test_every_request_is_answered_once_with_its_own_result_or_error(seed, worke
     assert (snapshot.queued, snapshot.queued_bytes, snapshot.running, snapshot.workers) == (0, 0, 0, workers)
     queue = rig.batcher._queue
     assert (queue.count, queue.held, queue.rows, queue.flows, queue.default_buckets) == (0, 0, 0, {}, {})
+    assert not queue.parties
+    assert not rig.batcher._bulk.lines

@@ -45,6 +45,7 @@ def test_submit_keeps_the_same_books_as_the_methods_that_it_copies(by_length):
             "timeout": chance.uniform(1, 9),
             "nbytes": chance.randrange(100),
             "length": chance.choice([5, 40, 41]) if by_length else 0,
+            "caller": chance.choice([0, 0, 7]),
             "priority": chance.choice([0, 0, 1, 5]),
         }
         fast.send(*rows, **fields)

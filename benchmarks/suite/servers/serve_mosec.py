@@ -37,6 +37,10 @@ class Predictor(Worker):
         return orjson.dumps(data)
 
     def forward(self, data: Any) -> Any:
+        if shared.MANY_ROWS:
+            alone = shared.MAX_BATCH == 1
+            answers = [y.tolist() for y in shared.answer_each(self.model, [data] if alone else data)]
+            return answers[0] if alone else answers
         if shared.MAX_BATCH == 1:  # mosec then passes the item itself.
             return self.model(stack([data]))[0].tolist()
         return self.model(stack(data)).tolist()

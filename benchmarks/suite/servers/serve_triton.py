@@ -32,7 +32,10 @@ class TritonPythonModel:
         self.model = shared.load()
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        """Answer a batch of requests, of one row each."""
+        """Answer a batch of requests, of one row each unless MANY_ROWS is set."""
+        if shared.MANY_ROWS:
+            answers = shared.answer_each(self.model, [request.inputs()[0].as_numpy() for request in requests])
+            return [self.pb.InferenceResponse([self.pb.Tensor("y", y)]) for y in answers]
         batch = np.concatenate([request.inputs()[0].as_numpy() for request in requests])
         if shared.MODEL in shared.TEXT_MODELS:
             batch = [text.decode() for text in batch[:, 0]]

@@ -30,6 +30,8 @@ MAX_QUEUE = int(os.environ.get("MAX_QUEUE", "0"))
 IN_THREAD = os.environ.get("IN_THREAD") == "1"
 # Whether PORT speaks gRPC.
 GRPC = os.environ.get("GRPC") == "1"
+# Whether a request holds a list of rows, not one row.
+MANY_ROWS = os.environ.get("MANY_ROWS") == "1"
 COLUMNS: list[str] = json.loads((ASSETS / "columns.json").read_text()) if MODEL == "forest" else []
 PHOTO_SIZE = (224, 224)
 TEXT_MODELS = ("length", "minilm")
@@ -127,6 +129,8 @@ LOADERS: dict[str, Callable[[], Model]] = {
     "picky": lambda: accelerator(5, 0.05, picky=True),
     "slow": lambda: accelerator(20, 1),
     "fragile": fragile,
+    "wide": lambda: accelerator(12, 0.04),
+    "steep": lambda: accelerator(0, 0.25),
     "forest": forest,
     "minilm": minilm,
     "resnet": resnet,
@@ -136,6 +140,13 @@ LOADERS: dict[str, Callable[[], Model]] = {
 
 def load() -> Model:
     return LOADERS[MODEL]()
+
+
+def answer_each(model: Model, requests: Sequence[Any]) -> list[np.ndarray]:
+    """One call for requests of many rows."""
+    return np.split(
+        model(np.concatenate(requests)), np.cumsum([len(rows) for rows in requests[:-1]], dtype=int)
+    )
 
 
 def decode_photo(jpeg: bytes | str) -> np.ndarray:
