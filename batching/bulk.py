@@ -22,6 +22,7 @@ SHARES = {-1: 7.0, 0: 1 / 3, 1: 1 / 7}
 SHORTER = 0.5  # A request overtakes only those that it is this much shorter than.
 MOST_OVERTAKEN = 64
 MOST_CROWDING = 8.0
+SHARING = 8  # Requests that are taken to share a call, and so the padding that is worth its fixed cost.
 
 Line = list[SplitRequest]  # One caller's, at one priority.
 
@@ -67,7 +68,7 @@ class Bulk:
 
     def spread(self, split: SplitRequest) -> None:
         """Queue a request that is not large as pieces of like length, to share calls with others' rows."""
-        allowance = self._padding(self._costs.of(split.ticket.key))
+        allowance = self._padding(self._costs.of(split.ticket.key)) / SHARING
         while split.rows_left and (
             piece := split.cut(split.rows_alike(split.rows_left, split.next_length, allowance))
         ):
