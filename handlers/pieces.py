@@ -22,9 +22,7 @@ _CELL_MODULES = ("datetime", "decimal", "uuid", "pandas")  # Whose values tables
 class ResultPiece(Struct):
     """Holds no object of the user's classes, and shares no memory with the model."""
 
-    result: (
-        Any  # As from `match_rows`, or the rows' JSON with no brackets around it, or a list of each row's.
-    )
+    result: Any  # As from `match_rows`, or JSON: the rows' with no brackets around it, or each row's.
     outline: Any  # Equal for pieces that fit together.
     labels: list[Any] | None
 
