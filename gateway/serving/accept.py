@@ -143,7 +143,9 @@ async def _decode(models: Models, job: Job, claim: Claim, parser: Parser, body: 
     deadline = _deadline(models, served, options, job.arrival)
     try:
         work = partial(_parse_within, claim, parser, body, options)
-        inference = await queue.run(work, len(body), deadline, _priority(parser, options), claim, options.caller)
+        inference = await queue.run(
+            work, len(body), deadline, _priority(parser, options), claim, options.caller
+        )
         if isinstance(inference, Failure):
             return job.fail(inference)
         served = models.serving(inference.model)
