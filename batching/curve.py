@@ -157,11 +157,10 @@ class Curve:
         is_explained = (
             before == 1 and work > 1.25 * self.largest_known and seconds < 2 * work * self._worst_rate
         )
-        if 1 / SHOCK < shock < SHOCK or is_explained:
+        if 1 / SHOCK < shock < SHOCK or is_explained or abs(seconds - expected) <= LONG:
             shock = 1.0
-        is_large = abs(seconds - expected) > LONG
-        self._shock, self.slowdown = shock, max(shock, 1.0) if is_large else 1.0
-        if shock == 1 or before == 1 or (shock > 1) != (before > 1) or not is_large:
+        self._shock, self.slowdown = shock, max(shock, 1.0)
+        if shock == 1 or before == 1 or (shock > 1) != (before > 1):
             return False
         fixed, least = min(self.per_call, seconds / 2), min(b.work for b in self._bins.values())
         self._bins = {_index(work): _Bin.of(work, seconds, self.calls, guessed=False)}
