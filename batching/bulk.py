@@ -22,6 +22,7 @@ SHARES = {-1: 7.0, 0: 1 / 3, 1: 1 / 7}
 SHORTER = 0.5  # A request overtakes only those that it is this much shorter than.
 MOST_OVERTAKEN = 64
 MOST_CROWDING = 8.0
+DOUBT = 2.0  # A model's first calls may be this slow, and trying costs nothing while no other line waits.
 SHARING = 8  # Requests that are taken to share a call, and so the padding that is worth its fixed cost.
 
 Line = list[SplitRequest]  # One caller's, at one priority.
@@ -134,7 +135,7 @@ class Bulk:
             return False
         workers = max(1, min(workers, split.rows_left))
         contested = self.count > 1 and split is self.head()
-        seconds = self.expected(now, split, max_rows) if contested else self._least(split, max_rows)
+        seconds = self.expected(now, split, max_rows) if contested else self._least(split, max_rows) / DOUBT
         return now + seconds / workers > ticket.deadline
 
     def is_owed_a_call(self, now: float, level: int) -> bool:

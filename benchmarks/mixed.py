@@ -143,6 +143,7 @@ def reindex(count: int) -> None:
     chunks, (query,) = texts(count, lambda _: 150), texts(1, lambda _: 8)
     with serving_target(f"hf:{MODEL}") as url, ThreadPoolExecutor() as pool:
         alone = embed(url, chunks)
+        assert alone.status == 200, alone.body
         idle = median(reply.seconds for reply in poisson(4, lambda at: at < 4, lambda: embed(url, query)))
         shared = pool.submit(embed, url, chunks)
         replies = poisson(4, lambda _: not shared.done(), lambda: embed(url, query))
