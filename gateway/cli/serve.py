@@ -10,7 +10,7 @@ from ..errors import StartupError
 from .flags import with_options
 
 _TARGETS = (
-    "file.py, file.py:name, module:name, model.onnx, model.joblib, hf:org/repo, a folder or carpool.toml"
+    "file.py, file.py:name, module:name, a model file, hf:org/repo, a folder or carpool.toml"
 )
 DEMO = [f"carpool.demo:{name}" for name in ("shout", "rowsum", "slow")]
 

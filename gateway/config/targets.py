@@ -22,7 +22,7 @@ RESERVED_NAMES = frozenset(
 )
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 _URL_SCHEMES = ("http://", "https://", "unix:")
-_FORMS = "file.py, file.py:name, module:name, model.onnx, model.joblib, hf:org/repo, a folder or carpool.toml"
+_FORMS = "file.py, file.py:name, module:name, a model file, hf:org/repo, a folder or carpool.toml"
 
 
 class Target(Struct, frozen=True, kw_only=True):

@@ -196,3 +196,19 @@ def check_losing_a_node_loses_no_request_and_killing_the_front_ends_its_actors(n
         assert server.get("/readyz").status_code == 200
         server.process.kill()
         wait_until(lambda: not workers_on(head), "the workers to end")
+
+
+def check_an_offline_job_runs_on_the_cluster(nodes, tmp_path):
+    source = """
+        import os, pandas as pd
+
+        def where(rows: pd.DataFrame):
+            return pd.DataFrame({"double": rows.x * 2, "folder": os.getcwd()})
+    """
+    write(tmp_path, "model.py", source)
+    (tmp_path / "in.csv").write_text("x\n1\n2\n")
+    job = ["run", "model.py:where", "-i", "in.csv", "--output-file", "out.csv", "--ray", ADDRESS]
+    subprocess.run([sys.executable, "-m", "carpool", *job], cwd=tmp_path, check=True)
+    rows = [line.split(",") for line in (tmp_path / "out.csv").read_text().splitlines()[1:]]
+    assert [row[0] for row in rows] == ["2", "4"]
+    assert rows[0][1] != str(tmp_path)
