@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from carpool.handlers.schema import Tensor
-from carpool.handlers.tables.names import loose
+from carpool.handlers.tables.names import words
 from carpool.handlers.tables.schema import CATEGORY, ModelColumns
 
 from ..errors import StartupError
@@ -159,10 +159,10 @@ def _of_example(example: Any, names: list[str]) -> Kinds:
         )
     except (ValueError, TypeError):  # The warm-up says what is wrong with it.
         return {}
-    columns = {loose(name): column.dropna().tolist() for name, column in table.items()}
+    columns = {words(name): column.dropna().tolist() for name, column in table.items()}
     found = {}
     for name in names:
-        if (kind := of_categories(columns.get(loose(name), ()))) is None:
+        if (kind := of_categories(columns.get(words(name), ()))) is None:
             continue
         if kind.type is float and all(type(value) is int for value in kind.values):
             # A step may make text of it, where 2 is not 2.0.

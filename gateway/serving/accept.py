@@ -177,7 +177,7 @@ def _settled(inference: Inference, claim: Claim, body_bytes: int) -> Inference:
     """Brings the claim from what decoding took to what waiting and the trip to a worker take."""
     decoded, model = inference.decoded, inference.model
     size = decoded.nbytes or body_bytes
-    worker_copy = size * min(decoded.rows, model.options.max_batch_size) // decoded.rows
+    worker_copy = size * min(decoded.rows, model.options.max_batch_size) // max(decoded.rows, 1)
     is_numbers = type(decoded.data) is np.ndarray and not decoded.data.dtype.hasobject
     held = min(claim.nbytes, size + body_bytes) if is_numbers else claim.nbytes
     claim.grow(max(held, size + worker_copy) - claim.nbytes)

@@ -16,9 +16,9 @@ _JOINT = re.compile(r"(?<=[^\W_])[_.-](?=[^\W_])|(?<=[a-z])(?=[A-Z])")
 
 
 def loose(name: Any) -> str:
-    """A name without what people change unawares: case, spaces, _ for a space, how accents are stored."""
+    """A name without what people change unawares: case, spaces, how accents are stored."""
     text = unicodedata.normalize("NFKC", str(name)).translate(_INVISIBLE).casefold()
-    return " ".join(text.replace("_", " ").split()) or text.strip()
+    return " ".join(text.split())
 
 
 def words(name: Any) -> str:

@@ -58,7 +58,7 @@ def metrics(server):
     text = server.get("/metrics").text
     found = {}
     for name, kind in re.findall(r"^# TYPE (carpool_\w+) (\w+)", text, re.M):
-        labels = re.search(rf"^{name}(?:_bucket)?\{{(.*)\}}", text, re.M)[1]
+        labels = "".join(re.findall(rf"^{name}(?:_bucket)?\{{(.*)\}}", text, re.M)[:1])
         found[name] = [kind, *sorted(re.findall(r'(\w+)="', labels))]
     return found
 
