@@ -1,7 +1,8 @@
-"""Tables of numbers, for a model that takes an array. Columns count by position, not by name."""
+"""Tables for a model that takes arrays: a matrix's columns by position, or an input's column by name."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,21 @@ def read_table(body: bytes, hints: BodyHints, spec: InputSpec, limits: InputLimi
     if spec.dtype in ("str", "bytes"):
         raise UnsupportedMedia("a header cannot be told from a row of text; send this model JSON")
     return read_csv(body, parameters, None, limits, partial(_matrix, shape=spec.shape), matrix=True)
+
+
+def read_columns(
+    body: bytes, hints: BodyHints, specs: Sequence[InputSpec], limits: InputLimits
+) -> dict[str, Any]:
+    """An array for each input, from the table's column of its name."""
+    table = InputSpec("table", "frame", columns=tuple((spec.name, spec.dtype) for spec in specs))
+    frame = kind.joiner(table, None).join([kind.decoder(table, limits).reader(hints)(body).data])
+    # A tensor has no missing text, and an empty cell is what an imputer of text looks for.
+    return {
+        spec.name: frame[spec.name].fillna("").to_numpy(object)
+        if spec.dtype == "str"
+        else frame[spec.name].to_numpy()
+        for spec in specs
+    }
 
 
 def _read_columnar(body: bytes, hints: BodyHints, limits: InputLimits) -> Any:

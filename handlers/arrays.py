@@ -18,6 +18,7 @@ from .array_fast_path import ArrayFastPath, fast_path_reader
 from .charsets import decode_text
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Joiner, Reader
 from .errors import BadInput
+from .schema import TensorRole
 from .to_builtins import to_array
 
 _MAX_PACKED_BYTES = 32 << 10
@@ -28,6 +29,7 @@ _NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLqQefd"}  # `
 class ArrayDecoder(Decoder):
     def __init__(self, spec: InputSpec, limits: InputLimits) -> None:
         self._spec, self._limits = spec, limits
+        self._is_column = spec.has_role(TensorRole.COLUMN)  # Its rows may then be bare values.
         self._pack = ArrayFastPath(spec, limits).pack
 
     def reader(self, hints: BodyHints) -> Reader:
@@ -37,7 +39,7 @@ class ArrayDecoder(Decoder):
         if media_type in (*media_types.SHEETS, *media_types.COLUMNAR):
             return lambda body: self._read_table(body, hints)
         if media_type == media_types.TEXT:
-            if self._spec.dtype == "str" and not self._spec.shape:
+            if self._spec.dtype == "str" and (self._is_column or not self._spec.shape):
                 return lambda body: self.from_value(decode_text(body, parameters.get("charset")), hints)
             media_type, hints = media_types.JSON, BodyHints()  # What a browser's `fetch` calls JSON.
         parse = jsonio.value_reader(hints, self._limits)
@@ -63,8 +65,10 @@ class ArrayDecoder(Decoder):
         return self.from_value(array, BodyHints())
 
     def _read_table(self, body: bytes, hints: BodyHints) -> Decoded:
-        from .array_tables import read_table
+        from .array_tables import read_columns, read_table
 
+        if self._is_column and self._spec.dtype == "str":
+            return self.from_tensors(read_columns(body, hints, [self._spec], self._limits))
         array = self._array(read_table(body, hints, self._spec, self._limits))
         if self._spec.shape == () and array.shape[1:] == (1,):
             array = array[:, 0]
@@ -76,9 +80,16 @@ class ArrayDecoder(Decoder):
                 hint = "; send instances and inputs to the :predict route" if _is_envelope(value) else ""
                 raise BadInput(f"{self._spec.name} is an object; expected a list{hint}")
             value = value[self._spec.name]
+        elif self._is_column and type(value) is list and value and all(map(self._is_record, value)):
+            return self.from_rows([record[self._spec.name] for record in value])
         array = self._array(value)
         single = array.ndim == len(self._spec.shape or ())
+        if self._is_column and self._spec.shape and array.ndim < 2:
+            single = array.size == 1
         return self._decoded(array[None] if single else np.atleast_1d(array), single)
+
+    def _is_record(self, value: Any) -> bool:
+        return type(value) is dict and value.keys() == {self._spec.name}
 
     def from_rows(self, rows: list[Any]) -> Decoded:
         return self._pack(rows) or self._decoded(self._array(rows))
@@ -112,6 +123,8 @@ class ArrayDecoder(Decoder):
         return tensors.cast(array, spec.dtype, spec.name)
 
     def _decoded(self, array: NDArray[Any], single: bool = False) -> Decoded:
+        if self._is_column and self._spec.shape and array.ndim == 1:
+            array = array[:, None]
         name, declared, shape = self._spec.name, self._spec.shape, array.shape[1:]
         if len(array) == 0 or (array.size == 0 and not _fits(shape, declared or ())):
             raise BadInput(f"{name} is empty; expected at least one row of values")

@@ -13,6 +13,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from .schema import TensorRole
+
 Kind = Literal["json", "array", "frame", "series", "image", "audio", "bytes"]
 Orient = Literal["records", "split", "columns", "index", "values"]
 
@@ -28,6 +30,9 @@ class InputSpec(Struct, frozen=True):
     schema: dict[str, Any] | None = None  # json: the JSON Schema of one item, if it is typed.
     options: dict[str, Any] = {}  # Whatever else this kind's decoder needs.
     optional: bool = False  # array: a request may leave it out, and the model is then given None.
+
+    def has_role(self, role: TensorRole) -> bool:
+        return self.options.get("role") == role.value
 
 
 class InputLimits(Struct, frozen=True):

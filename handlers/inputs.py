@@ -15,7 +15,8 @@ from .contract import Decoder, InputLimits, InputSpec, Joiner
 from .item_types import json_schema
 from .items import ItemDecoder, ItemJoiner
 from .named import NamedInputs, SoleInput
-from .schema import Tensor
+from .schema import Tensor, TensorRole
+from .shared_arrays import SharedArrayJoiner
 
 _PACKAGES = {"frame": "tables", "series": "tables", "image": "media", "audio": "media", "bytes": "media"}
 _CHOICES = (
@@ -51,7 +52,9 @@ def _describe(name: str, annotation: Any) -> InputSpec:
         spec = _handler("media").describe(name, annotation)
     elif is_array(bare):
         schema = array_schema(annotation)
-        spec = InputSpec(name, "array", schema.dtype, schema.shape)
+        roles = [marker.value for marker in markers if isinstance(marker, TensorRole)]
+        options = {"role": roles[0]} if roles else {}
+        spec = InputSpec(name, "array", schema.dtype, schema.shape, options=options)
     elif any(isinstance(marker, Tensor) for marker in (*markers, *unwrap(item)[1])):
         raise TypeError(f"parameter {name!r}: Tensor describes an np.ndarray, not {_spell(bare)}")
     elif item is not None:
@@ -95,6 +98,6 @@ def joiner_for(spec: InputSpec, annotation: Any) -> Joiner:
     if spec.kind == "json":
         return ItemJoiner(spec.name, item_annotation(unwrap(annotation)[0]))
     if spec.kind == "array":
-        return ArrayJoiner()
+        return SharedArrayJoiner() if spec.has_role(TensorRole.SHARED) else ArrayJoiner()
     joiner: Joiner = _handler(_PACKAGES[spec.kind]).joiner(spec, annotation)
     return joiner

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from . import jsonio, media_types, multipart, npy
 from .contract import BodyHints, Decoded, Decoder, InputLimits, InputSpec, Reader
 from .errors import BadInput, TooLarge, UnsupportedMedia
 from .items import ItemDecoder, check_equal_rows
+from .schema import TensorRole
+from .shared_arrays import shared_value
 from .tensors import object_array, show
 
 _MEDIA_KINDS = ("image", "audio", "bytes")
@@ -26,6 +29,8 @@ class NamedInputs(Decoder):
         self._limits = limits
         self._listed = ", ".join(f"{spec.name!r}{' (optional)' * spec.optional}" for spec in specs)
         self._required = [spec.name for spec in specs if not spec.optional]
+        self._shared = [spec.name for spec in specs if spec.has_role(TensorRole.SHARED)]
+        self._is_table = all(spec.has_role(TensorRole.COLUMN) for spec in specs if not spec.optional)
         self.inline_bytes = min(decoder.inline_bytes for decoder in decoders)
 
     def reader(self, hints: BodyHints) -> Reader:
@@ -34,24 +39,39 @@ class NamedInputs(Decoder):
             return lambda body: self._read_form(body, hints)
         if media_type == media_types.NPZ:
             return self._read_archive
-        if len(self._required) == 1 and media_type in _ONE_INPUT_TYPES:
+        is_text = media_type == media_types.TEXT and self._specs[self._required[0]].dtype == "str"
+        if len(self._required) == 1 and (is_text or media_type in _ONE_INPUT_TYPES):
             (name,) = self._required
             read = self._decoders[name].reader(hints)
             return lambda body: self._combine({name: read(body)})
+        if self._is_table and media_type in (*media_types.SHEETS, *media_types.COLUMNAR):
+            return lambda body: self._read_table(body, hints)
         try:
             parse = jsonio.value_reader(
                 BodyHints() if media_type == media_types.TEXT else hints, self._limits
             )
         except UnsupportedMedia as error:
             raise UnsupportedMedia(f"{error} or {media_types.MULTIPART} with {self._listed}") from None
-        return lambda body: (
-            self._read_archive(body)
-            if body.startswith(npy.ZIP_MAGIC)
-            else self.from_value(parse(body), hints)
-        )
+
+        def read_by_content(body: bytes) -> Decoded:
+            if self._is_table and media_types.is_workbook(body):
+                return self._read_table(body, hints)
+            if body.startswith(npy.ZIP_MAGIC):
+                return self._read_archive(body)
+            if len(self._required) == 1 and body.startswith(npy.MAGIC):
+                return self.from_value(npy.read(body, self._limits), hints)
+            return self.from_value(parse(body), hints)
+
+        return read_by_content
+
+    def _read_table(self, body: bytes, hints: BodyHints) -> Decoded:
+        from .array_tables import read_columns
+
+        specs = [self._specs[name] for name in self._required]
+        return self.from_tensors(read_columns(body, hints, specs, self._limits))
 
     def _read_archive(self, body: bytes) -> Decoded:
-        arrays = npy.read_archive(body, self._limits)
+        arrays = self._with_sole_named(npy.read_archive(body, self._limits))
         if all(spec.kind == "array" for spec in self._specs.values()):
             return self.from_value(arrays, BodyHints())
         return self.from_tensors(arrays)
@@ -93,12 +113,16 @@ class NamedInputs(Decoder):
 
     def from_columns(self, value: Any) -> Decoded:
         value = self._by_name(value, "the input")
-        return self._combine(
-            {name: decoder.from_columns(value[name]) for name, decoder in self._given(value)}
-        )
+        decoded = {}
+        for name, decoder in self._given(value):
+            if name in self._shared:
+                decoded[name] = decoder.from_value(value[name], BodyHints())
+            else:
+                decoded[name] = decoder.from_columns(value[name])
+        return self._combine(decoded)
 
     def from_tensors(self, tensors: Mapping[str, NDArray[Any]]) -> Decoded:
-        self._check_names(tensors, "the request")
+        tensors = self._by_name(self._with_sole_named(tensors), "the request")
         return self._combine(
             {name: decoder.from_tensors({name: tensors[name]}) for name, decoder in self._given(tensors)}
         )
@@ -111,6 +135,12 @@ class NamedInputs(Decoder):
             if name in self._required or values.get(name) is not None
         ]
 
+    def _with_sole_named(self, tensors: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """A lone tensor is the one required input, whatever it is called."""
+        if len(self._required) == len(tensors) == 1 and self._specs.keys().isdisjoint(tensors):
+            return dict(zip(self._required, tensors.values(), strict=True))
+        return dict(tensors)
+
     def _is_bare(self, value: Any) -> bool:
         """The one input that a model requires may be sent without its name."""
         return len(self._required) == 1 and not isinstance(value, dict)
@@ -121,8 +151,26 @@ class NamedInputs(Decoder):
         if not isinstance(value, dict):
             raise BadInput(f"{place} is {show(value)}; expected an object with {self._listed}")
         if value.keys() != self._specs.keys():
+            if self._is_table and len(self._required) == len(self._specs):
+                return self._table_columns(value, place)
             self._check_names(value, place)
         return value
+
+    def _table_columns(self, value: dict[str, Any], place: str) -> dict[str, Any]:
+        """Found as any table's are: names may be spelt loosely, and other columns are passed over."""
+        from .tables.names import places
+
+        cells = list(value.values())
+        try:
+            found = places(self._required, [self._input_for(column) for column in value])
+        except BadInput as error:
+            raise BadInput(f"{place}: {error}") from None
+        return {name: cells[at] for name, at in zip(self._required, found, strict=True)}
+
+    def _input_for(self, column: Any) -> Any:
+        """Exporters name an input after its column, with "_" for spaces and punctuation."""
+        exported = re.sub(r"\W", "_", str(column))
+        return exported if exported in self._specs and column not in self._specs else column
 
     def _check_names(self, names: Collection[str], place: str) -> None:
         missing = [f"lacks {name!r}" for name in self._required if name not in names]
@@ -133,7 +181,9 @@ class NamedInputs(Decoder):
             )
 
     def _combine(self, decoded: dict[str, Decoded]) -> Decoded:
+        shared = {name: shared_value(name, decoded.pop(name)) for name in self._shared if name in decoded}
         check_equal_rows({name: part.rows for name, part in decoded.items()})
+        decoded |= shared
         parts = list(decoded.values())
         return Decoded(
             tuple([decoded[name].data if name in decoded else None for name in self._specs]),
@@ -145,8 +195,10 @@ class NamedInputs(Decoder):
         )
 
     def cut(self, data: Any, start: int, stop: int) -> Any:
-        pairs = zip(self._decoders.values(), data, strict=True)
-        return tuple(None if part is None else decoder.cut(part, start, stop) for decoder, part in pairs)
+        return tuple(
+            part if part is None or name in self._shared else decoder.cut(part, start, stop)
+            for (name, decoder), part in zip(self._decoders.items(), data, strict=True)
+        )
 
     def compact(self, data: Any, nbytes: int) -> Any:
         pairs = zip(self._decoders.values(), data, strict=True)

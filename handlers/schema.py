@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Integral
 from typing import Any
 
@@ -48,3 +49,11 @@ class Tensor:
                 raise TypeError(f"a Tensor's shape holds one row's sizes, with -1 for any; got {shape!r}")
         object.__setattr__(self, "dtype", None if dtype is None else dtype_name(dtype))
         object.__setattr__(self, "shape", None if sizes is None else tuple(map(int, sizes)))
+
+
+class TensorRole(Enum):
+    """What a model file's input is to its rows, marked beside its `Tensor`."""
+
+    COLUMN = "column"  # One value a row, so a table's column of that name can fill it.
+    SHARED = "shared"  # One tensor for all of a request's rows.
+    WHOLE = "whole"  # The file has no batch axis: a row is the whole tensor.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,9 +30,27 @@ def _starts_as(pattern: bytes) -> Callable[[Path], bool]:
     return has_content
 
 
+def _archive_with(*members: str) -> Callable[[Path], bool]:
+    """PyTorch's files are zip archives of one folder, whose members tell them apart."""
+
+    def has_content(path: Path) -> bool:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return any(name.split("/", 1)[-1] in members for name in archive.namelist())
+        except zipfile.BadZipFile:
+            return False
+
+    return has_content
+
+
+_TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".torchscript")
+_is_exported = _archive_with("archive_format", "serialized_exported_program.json")
+
 MLFLOW = Format("MLflow", (), "mlflow_folder:MLflowModel")
 FORMATS = (
     Format("ONNX", (".onnx",), "onnx_file:OnnxModel"),
+    Format("torch.export", _TORCH_SUFFIXES, "torch_file:ExportedModel", _is_exported),
+    Format("TorchScript", _TORCH_SUFFIXES, "torch_file:TorchScriptModel", _archive_with("constants.pkl")),
     Format("joblib", (".joblib", ".pkl"), "joblib_file:Estimator"),
     Format("XGBoost", (".json", ".ubj"), "booster_files:XGBoostModel", _starts_as(rb"\s*\{.{0,64}learner")),
     Format("LightGBM", (".txt",), "booster_files:LightGBMModel", _starts_as(rb"tree\r?\nversion=")),

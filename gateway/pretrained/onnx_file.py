@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import keyword
 import os
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from carpool.handlers.errors import BadInput, BadResult, MissingExtra
-from carpool.handlers.schema import Tensor
+from carpool.handlers.errors import BadInput, MissingExtra
+from carpool.handlers.tensors import show
 
 from ..errors import StartupError
 from ..logs import log
 from ..model.declaration import model
-from .signatures import signature
+from .tensor_graph import Feeds, Port, Structure, TensorGraph
+from .tensor_model import TensorModel, chosen_outputs
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read when the library loads.
+try:
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+    from .onnx_categories import read_categories
+    from .onnx_outline import read_outline
+    from .onnx_structure import read_structure
+except ImportError:
+    raise MissingExtra("An ONNX model", "onnx") from None
 
 _DTYPES = {
     "tensor(float)": "float32",
@@ -26,110 +34,86 @@ _DTYPES = {
     "tensor(string)": "str",
     **{f"tensor({sign}int{bits})": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
-_PREFERRED_PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+_CPU = "CPUExecutionProvider"
+_PREFERRED_PROVIDERS = ("CUDAExecutionProvider", _CPU)
+_MAX_OVERRIDABLE = 16  # More are the weights, which some exporters list as inputs.
 
 
 @model
-class OnnxModel:
+class OnnxModel(TensorModel):
     """An ONNX graph. Its inputs and outputs keep their names."""
 
-    def __init__(self, path: str, *, outputs: Sequence[str] = (), providers: Sequence[Any] = ()) -> None:
-        self._session, self._invalid_argument = _open(path, providers)
-        inputs, self._outputs = self._session.get_inputs(), _chosen(self._session.get_outputs(), outputs)
-        if not inputs:
-            raise StartupError(f"{path} has no inputs")
-        for node in inputs:
-            if node.type not in _DTYPES:
+    def __init__(
+        self, path: str, *, outputs: Sequence[str] = (), providers: Sequence[Any] = (), **settings: Any
+    ) -> None:
+        super().__init__(_OnnxGraph(path, outputs, providers), **settings)
+
+
+class _OnnxGraph(TensorGraph):
+    def __init__(self, path: str, outputs: Sequence[str], providers: Sequence[Any]) -> None:
+        self.path = path
+        self._outline = read_outline(path)  # First, so that its copy of the weights is gone by the next step.
+        self._session = _open(path, providers)
+        self._categories = read_categories(self._outline.graph)
+        self.on_gpu = self._session.get_providers()[0] != _CPU
+        self.outputs = chosen_outputs([_port(node) for node in self._session.get_outputs()], outputs)
+        self._output_names = [port.name for port in self.outputs]
+
+        # The runtime reports an unknown rank as it does a scalar.
+        ranked = {value.name for value in self._outline.graph.input if _has_rank(value.type)}
+        self.inputs = []
+        for node in self._session.get_inputs():
+            port = _port(node, node.name in ranked, node.type.startswith("optional"))
+            if port.dtype is not None:
+                self.inputs.append(port)
+            elif not port.optional:
                 raise StartupError(
                     f"{path}: input {node.name!r} is a {node.type}, which no request can carry"
                 )
-        self.input_names = tuple(node.name for node in inputs)
+        overridable = self._session.get_overridable_initializers()
+        if len(overridable) <= _MAX_OVERRIDABLE:
+            self.inputs += [_port(node, True, True) for node in overridable if node.type in _DTYPES]
 
-        # Axis 0 holds rows if every input agrees on it. A run takes `_run_rows` of them; None for any.
-        self._has_rows, self._run_rows = _batch_axis(inputs, self._outputs)
-        self._row_symbols = {node.shape[0] for node in inputs if node.shape}
-        self._one_by_one = not self._has_rows or not all(map(self._leads_with_rows, self._outputs))
-        self._explain(path)
-
-        annotated = [
-            (
-                _parameter_name(node.name, index),
-                _annotation(node, self._has_rows, unknown_is_scalar=len(inputs) > 1),
-            )
-            for index, node in enumerate(inputs)
-        ]
-        results = {node.name: _annotation(node, self._keeps_rows(node)) for node in self._outputs}
-        self.__signature__ = signature(annotated, results)
-
-    def __call__(self, *inputs: NDArray[Any]) -> dict[str, Any]:
-        rows = len(inputs[0])
-        if self._one_by_one:
-            runs = [self._run_one(inputs, row) for row in range(rows)]
-            columns = [list(column) for column in zip(*runs, strict=True)]
-        else:
-            size = self._run_rows or rows
-            runs = [
-                self._run_some([array[at : at + size] for array in inputs]) for at in range(0, rows, size)
-            ]
-            columns = [_concatenate(column) for column in zip(*runs, strict=True)]
-        return {node.name: column for node, column in zip(self._outputs, columns, strict=True)}
-
-    def _run_some(self, inputs: list[NDArray[Any]]) -> list[Any]:
-        rows = len(inputs[0])
-        size = self._run_rows or rows
-        if rows < size:  # Filled with a real row, because zeros may be invalid input.
-            inputs = [array[np.minimum(np.arange(size), rows - 1)] for array in inputs]
-        results = self._run(inputs)
-        for node, result in zip(self._outputs, results, strict=True):
-            if len(result) != size:
-                raise BadResult(f"output {node.name!r} has {len(result)} entries for {size} rows")
-        return [result[:rows] for result in results]
-
-    def _run_one(self, inputs: Sequence[NDArray[Any]], row: int) -> list[Any]:
-        results = self._run([array[row : row + 1] if self._has_rows else array[row, ...] for array in inputs])
-        return [
-            result[0] if self._keeps_rows(node) else result
-            for node, result in zip(self._outputs, results, strict=True)
-        ]
-
-    def _run(self, inputs: Sequence[NDArray[Any]]) -> list[Any]:
-        names = [node.name for node in self._outputs]
+    def run(self, feeds: Feeds) -> list[Any]:
         try:
-            return list(self._session.run(names, dict(zip(self.input_names, inputs, strict=True))))
-        except self._invalid_argument as error:
+            return list(self._session.run(self._output_names, feeds))
+        except InvalidArgument as error:
             raise BadInput(f"the graph refused the input: {error}") from None
+        except Exception as error:
+            if "Unknown Category" in str(error):
+                raise BadInput(self._unseen_category(feeds)) from None
+            raise
 
-    def _leads_with_rows(self, node: Any) -> bool:
-        return _leads_with(node, self._run_rows)
+    def structure(self, row: Feeds | None) -> Structure:
+        return read_structure(self._outline, self.inputs, row or {})
 
-    def _keeps_rows(self, node: Any) -> bool:
-        """Whether this output's axis 0 is the rows, rather than part of one row's result."""
-        if not self._one_by_one:
-            return True
-        return self._has_rows and (
-            _leads_with(node, 1) or (bool(node.shape) and node.shape[0] in self._row_symbols - {None})
-        )
+    def categories(self, name: str) -> Mapping[int, Sequence[Any]]:
+        return {found.column: found.values for found in self._categories if found.input == name}
 
-    def _explain(self, path: str) -> None:
-        if not self._has_rows:
-            cause = "its inputs share no batch axis, so each row is a whole input and runs alone"
-        elif self._one_by_one:
-            names = ", ".join(node.name for node in self._outputs if not self._leads_with_rows(node))
-            cause = f"rows run one by one, because these outputs have no batch axis: {names}"
-        elif self._run_rows:
-            cause = f"its batch axis is fixed, so rows run {self._run_rows} at a time"
-        else:
-            return
-        log.warning("%s: %s. Export it with a dynamic axis 0 to gain from batching.", path, cause)
+    def _unseen_category(self, feeds: Feeds) -> str:
+        for found in self._categories:
+            if found.is_closed and found.input in feeds:
+                table = feeds[found.input].reshape(-1, found.width)
+                known = set(found.values)
+                for value in table[:, found.column].tolist():
+                    if value not in known:
+                        place = found.input if found.width == 1 else f"{found.input}[{found.column}]"
+                        return f"{place} is {show(value)}, a category that the model was not trained on"
+        return "the input holds a category that the model was not trained on"
 
 
-def _open(path: str, providers: Sequence[Any]) -> tuple[Any, type[Exception]]:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read when the library loads.
-    try:
-        import onnxruntime
-        from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-    except ImportError:
-        raise MissingExtra("An ONNX model", "onnx") from None
+def _port(node: Any, has_rank: bool = False, optional: bool = False) -> Port:
+    kind = node.type[len("optional(") : -1] if node.type.startswith("optional(") else node.type
+    shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in node.shape)
+    return Port(node.name, _DTYPES.get(kind), shape if shape or has_rank else None, optional)
+
+
+def _has_rank(kind: Any) -> bool:
+    inner = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+    return bool(inner.tensor_type.HasField("shape"))
+
+
+def _open(path: str, providers: Sequence[Any]) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -138,64 +122,28 @@ def _open(path: str, providers: Sequence[Any]) -> tuple[Any, type[Exception]]:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = 4  # Failures come back as exceptions; it would print callers' data too.
     available = onnxruntime.get_available_providers()
-    if missing := [name for name in providers if name not in available]:
+    chosen = [_provider(entry) for entry in ([providers] if isinstance(providers, str) else providers)]
+    if missing := [name for name, _ in chosen if name not in available]:
         raise StartupError(f"ONNX Runtime has no provider {missing[0]!r} here, only {', '.join(available)}")
-    chosen = list(providers) or [name for name in _PREFERRED_PROVIDERS if name in available]
+    chosen = chosen or [(name, {}) for name in _PREFERRED_PROVIDERS if name in available]
     try:
-        return onnxruntime.InferenceSession(path, options, providers=chosen), InvalidArgument
+        session = onnxruntime.InferenceSession(path, options, providers=chosen)
     except Exception as error:  # Its errors share no base class.
         raise StartupError(f"ONNX Runtime cannot load {path}: {error}") from None
+    session.disable_fallback()  # Or one failed run would move it to the CPU for good, unnoticed.
+    running = session.get_providers()
+    if lost := [name for name, _ in chosen if name not in running]:
+        log.warning("%s: %s did not start, so it runs on %s.", path, ", ".join(lost), ", ".join(running))
+    return session
 
 
-def _chosen(nodes: list[Any], names: Sequence[str]) -> list[Any]:
-    by_name = {node.name: node for node in nodes}
-    names = [names] if isinstance(names, str) else names
-    if missing := [name for name in names if name not in by_name]:
-        raise StartupError(f"the graph has no output {missing[0]!r}; its outputs are: {', '.join(by_name)}")
-    return [by_name[name] for name in names] or nodes
-
-
-def _fixed(size: Any) -> int | None:
-    return size if isinstance(size, int) and size >= 0 else None
-
-
-def _leads_with(node: Any, size: int | None) -> bool:
-    if node.type.startswith("seq(map"):  # A classifier's scores by label, one map a row.
-        return True
-    return bool(node.shape) and _fixed(node.shape[0]) == size
-
-
-def _batch_axis(inputs: list[Any], outputs: list[Any]) -> tuple[bool, int | None]:
-    sizes = {_fixed(node.shape[0]) for node in inputs if node.shape}
-    if len(sizes) != 1 or not all(node.shape for node in inputs):
-        return False, None
-    (size,) = sizes
-    if size in (None, 1):
-        return True, size
-    # A fixed 3 may as well be an image's channels: it means rows only if every output has it too.
-    has_rows = all(len(node.shape) > 1 for node in inputs) and all(
-        _leads_with(node, size) for node in outputs
+def _provider(entry: Any) -> tuple[str, dict[str, Any]]:
+    match entry:
+        case str():
+            return entry, {}
+        case [str() as name, Mapping() as options]:
+            return name, dict(options)
+    raise StartupError(
+        f"{entry!r} is not a provider: give a name, or a name and its options, "
+        'as in providers = [["CUDAExecutionProvider", { device_id = 1 }], "CPUExecutionProvider"]'
     )
-    return has_rows, size if has_rows else None
-
-
-def _annotation(node: Any, has_rows: bool, unknown_is_scalar: bool = False) -> Any:
-    if node.type not in _DTYPES:
-        return list
-    sizes = [-1 if _fixed(size) is None else size for size in node.shape[1 if has_rows else 0 :]]
-    # The runtime reports an unknown rank as it does a scalar.
-    return Annotated[
-        np.ndarray, Tensor(_DTYPES[node.type], sizes if node.shape or unknown_is_scalar else None)
-    ]
-
-
-def _parameter_name(name: str, index: int) -> str:
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_input_{index}_"
-
-
-def _concatenate(pieces: Sequence[Any]) -> Any:
-    if len(pieces) == 1:
-        return pieces[0]
-    if all(isinstance(piece, np.ndarray) and piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
-        return np.concatenate(pieces)
-    return [row for piece in pieces for row in piece]

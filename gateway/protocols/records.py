@@ -22,8 +22,9 @@ def from_table(model: ModelDescription, names: list[Any] | None, rows: list[list
     first, *others = model.signature.inputs
     if model.options.keep_columns:  # Its decoder finds them by name, whatever the model takes.
         return _from_records(model, names, rows)
+    others = [spec for spec in others if not spec.optional or spec.name in (names or ())]
     if others:
-        names = names or [spec.name for spec in model.signature.inputs]
+        names = names or [spec.name for spec in (first, *others)]
         if len(names) != width:
             raise BadInput(f"the table has {width} columns, but the model has {len(names)} inputs")
     elif first.kind == "array":

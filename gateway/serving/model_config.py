@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from carpool.handlers.contract import InputSpec
@@ -27,10 +28,12 @@ class TensorSpec(NamedTuple):
 
 def model_config(model: ModelDescription) -> dict[str, Any]:
     """Those fields of Triton's ModelConfig that have a meaning here."""
+    optional = {spec.name for spec in model.signature.inputs if spec.optional}
 
-    def described(tensors: list[TensorSpec]) -> list[dict[str, Any]]:
+    def described(tensors: list[TensorSpec], optional: Collection[str] = ()) -> list[dict[str, Any]]:
         return [
             {"name": name, "data_type": f"TYPE_{datatype.replace('BYTES', 'STRING')}", "dims": list(shape)}
+            | ({"optional": True} if name in optional else {})
             for name, datatype, shape in tensors
         ]
 
@@ -41,7 +44,7 @@ def model_config(model: ModelDescription) -> dict[str, Any]:
         "platform": PLATFORM,
         "backend": PLATFORM,
         "max_batch_size": min(options.max_batch_size, _INT32_MAX),
-        "input": described(input_tensors(model)),
+        "input": described(input_tensors(model), optional),
         "output": described(output_tensors(model)),
         "dynamic_batching": {
             "max_queue_delay_microseconds": round((options.max_wait_ms or 0) * 1000),

@@ -148,7 +148,9 @@ def _decode_records(model: ModelDescription, records: Any) -> Decoded:
     if not isinstance(records, list):
         raise BadInput(f"dataframe_records is {show(records)}; expected a list of objects")
     first, *others = model.signature.inputs
-    if others or first.kind == "frame" or not records or type(records[0]) is not dict:
+    if first.kind == "frame" or not records or type(records[0]) is not dict:
+        return model.decoder.from_rows(records)
+    if any(not spec.optional or spec.name in records[0] for spec in others):
         return model.decoder.from_rows(records)
     names = list(records[0])
     for number, record in enumerate(records, 1):

@@ -8,7 +8,7 @@ from ...serving.description import ModelDescription
 from ...serving.request import Inference, RequestOptions
 from ...wire.v2.messages import Request, flag_in
 from .content_types import REQUEST_TYPES, content_type_in
-from .inputs import read_inputs, sample_names
+from .inputs import is_unbatched, read_inputs, sample_names
 from .options import model_parameters, request_options
 from .outputs import PLAIN, Asked, Wanted, read_wishes
 from .shared_memory import SharedMemory
@@ -39,6 +39,7 @@ def to_inference(
         "STRING" if any(tensor.datatype == "STRING" for tensor in request.inputs) else "BYTES",
         content_type if uses_codecs else None,
         tuple(sample_names(model, request)),
+        is_unbatched(model, request),
     )
     form = FLAT if wanted == PLAIN else TENSORS
     if wanted.named:

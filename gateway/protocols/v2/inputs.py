@@ -9,6 +9,7 @@ import numpy as np
 from carpool.handlers.contract import Decoded, InputSpec
 from carpool.handlers.errors import BadInput, TooLarge
 from carpool.handlers.item_types import ItemType
+from carpool.handlers.schema import TensorRole
 from carpool.handlers.tensors import show
 
 from ...config.options import ServerOptions
@@ -80,6 +81,16 @@ def sample_names(model: ModelDescription, request: Request) -> list[str]:
     if any(name != f"input{index}" for index, name in enumerate(names)):
         return []
     return [] if names[0] in ItemType(specs[0].schema).fields else names
+
+
+def is_unbatched(model: ModelDescription, request: Request) -> bool:
+    """Whether a model file with no batch axis is sent its tensors just as it declares them."""
+    specs = model.signature.inputs
+    if not specs[0].has_role(TensorRole.WHOLE) or sample_names(model, request):
+        return False
+    shapes = {spec.name: spec.shape for spec in specs}
+    sent = [(tensor.shape, shapes.get(tensor.name, specs[0].shape)) for tensor in request.inputs]
+    return any(shape is not None and len(given) == len(shape) for given, shape in sent)
 
 
 def _fetch_shared(request: Request, memory: SharedMemory) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from carpool.handlers.contract import Decoded
+from carpool.handlers.schema import TensorRole
 
 from ...serving.description import ModelDescription
 from ...wire.v2.messages import Input
@@ -132,5 +133,7 @@ class _RowReader:
 def fast_path_reader(model: ModelDescription) -> FastPathReader | None:
     kinds = [spec.kind for spec in model.signature.inputs]
     if kinds not in (["array"], ["frame"]) or any(spec.required for spec in model.signature.parameters):
+        return None
+    if model.signature.inputs[0].has_role(TensorRole.WHOLE):  # Its reply's shape depends on the request's.
         return None
     return (_ArrayReader if kinds == ["array"] else _RowReader)(model).read

@@ -34,6 +34,7 @@ class Wanted(Struct, frozen=True):
     text_type: str = "BYTES"
     content_type: str | None = None  # The request's own. None unless the caller uses MLServer's codecs.
     samples: Sequence[str] = ()  # The names of inputs that were a row each.
+    is_unbatched: bool = False  # The inputs came with no axis for rows, so the outputs get none.
 
 
 class OutputTensor(Struct):
@@ -102,6 +103,8 @@ def _tensor(name: str, array: Array, wanted: Wanted, labels: Sequence[str]) -> O
             content_type = "base64"  # JSON has no other way to hold such bytes.
     if content_type == "base64":
         array = content_types.to_base64(array)
+    if wanted.is_unbatched:
+        array = array[0, ...]
     if wanted.content_type is not None:
         array = array[:, None] if array.ndim == 1 else array
         content_type = content_type or ("str" if is_text else "np")

@@ -131,7 +131,7 @@ class Plans:
 
     def learn(self, data: bytes, message: Any, inference: Inference, typed: bool) -> None:
         """From a request that the general way has decoded, with no await since it found the model."""
-        if len(data) > MAX_MESSAGE_BYTES or inference.state.samples:
+        if len(data) > MAX_MESSAGE_BYTES or inference.state.samples or inference.state.is_unbatched:
             return
         if any(part.parameters for part in (message, *message.inputs, *message.outputs)):
             return
