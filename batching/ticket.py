@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from .states import NEW, Place
+from .states import NEW, RUNNING, Place
 
 
 class Cause(Enum):
@@ -64,6 +64,10 @@ class Ticket(Struct, eq=False):
     _searched: bool = False  # Its batch was declined by a worker that then answered a part of it.
     _fingerprint: Hashable | None = None
     _chunk_timeout: float | None = None  # Set once it has streamed.
+
+    @property
+    def is_running(self) -> bool:
+        return self._place is RUNNING
 
     def succeed(self, result: Any, timing: Timing) -> None:
         raise NotImplementedError

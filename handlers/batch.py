@@ -18,6 +18,7 @@ from .outputs import OutputSpec, describe_outputs
 from .pieces import ResultPiece, make_piece, merge
 from .replies import ANY_FORMAT, names_audio, render, reply_format
 from .results import JSON_SCALARS, Results, match_rows
+from .stored_rows import store_rows
 
 __all__ = [
     "BatchHandler",
@@ -166,6 +167,8 @@ class BatchHandler:
                 for row in range(rows.start, rows.stop):
                     if row in failures:
                         return failures[row]
+            if form.by_row:
+                return store_rows(results, rows, form)
             labels = self._labels(data) if results.is_table and form.orient in _INDEXED_ORIENTS else None
             if form.part:
                 return make_piece(results, rows, form, labels)
@@ -191,7 +194,8 @@ class _Flat:
     @staticmethod
     def suits(result: Any, form: ReplyForm) -> bool:
         is_numeric = type(result) is np.ndarray and result.dtype.kind in "biuf" and result.itemsize <= 8
-        return form.layout == "flat" and is_numeric and not (form.part or form.outputs or form.nan_tokens)
+        is_special = form.part or form.by_row or form.outputs or form.nan_tokens
+        return form.layout == "flat" and is_numeric and not is_special
 
     def rows(self, start: int, stop: int) -> tuple[str, tuple[int, ...], bytes]:
         values = self._values[start * self._width : stop * self._width]
@@ -200,7 +204,7 @@ class _Flat:
 
 def _json_values(results: Results, form: ReplyForm) -> list[Any] | None:
     """One value a row, if the reply in this form is simply their JSON."""
-    if form.part or form.outputs or (results.is_table and form.orient != "records"):
+    if form.part or form.by_row or form.outputs or (results.is_table and form.orient != "records"):
         return None
     result = results.result
     if form.layout == "native":

@@ -29,6 +29,7 @@ class ReplyForm(Struct, frozen=True):
     reordered: bool = False  # So are the request's rows, which `rejoin` must be able to put back.
     metadata: bool = False  # Also send the request's warnings, and the kind of device that ran it.
     tokens: bool = False  # For one row: a ready-made model sends `{"token": ...}` chunks before its result.
+    by_row: bool = False  # For a cache: each row's result by itself, from `store_rows`.
 
 
 class Encoded(Struct, gc=False):

@@ -11,7 +11,7 @@ from msgspec import Struct
 from .errors import BadResult
 from .forms import ReplyForm
 from .items import concat_list
-from .media_types import JSON
+from .media_types import JSON, NPY, NPZ
 from .replies import ANY_FORMAT, media_as_bytes, render, reply_format
 from .results import JSON_SCALARS, Column, Results, as_list
 from .to_builtins import has_labels, is_pandas, to_array, to_builtins
@@ -27,7 +27,7 @@ class ResultPiece(Struct):
     labels: list[Any] | None
 
 
-def _is_json_list(form: ReplyForm) -> bool:
+def is_json_list(form: ReplyForm) -> bool:
     """Such a reply is its pieces' text, joined: the front process then has next to nothing to do."""
     if form.layout == "native":
         return form.orient == "records" and reply_format(form.accept) in (ANY_FORMAT, JSON)
@@ -36,10 +36,10 @@ def _is_json_list(form: ReplyForm) -> bool:
 
 def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[Any] | None) -> ResultPiece:
     result: Any
-    if _is_json_list(form) and form.reordered:
+    if is_json_list(form) and form.reordered:
         each = (slice(row, row + 1) for row in range(rows.start, rows.stop))
         result = [render(results, row, False, form, None)[1:-1] for row in each]
-    elif _is_json_list(form):
+    elif is_json_list(form):
         result = render(results, rows, False, form, None)[1:-1]
     elif results.is_table:
         table = results.result
@@ -53,7 +53,7 @@ def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[
 def _portable(column: Column, form: ReplyForm) -> Column:
     if not isinstance(column, list):
         return column.copy()
-    if form.layout in ("tensors", "flat"):
+    if form.layout in ("tensors", "flat") or reply_format(form.accept) in (NPY, NPZ):
         column = list(map(media_as_bytes, column))
     return [entry if type(entry) in JSON_SCALARS else _portable_entry(entry) for entry in column]
 
@@ -110,7 +110,7 @@ def merge(pieces: Sequence[ResultPiece], single: bool, form: ReplyForm, order: l
     back = None if order is None else np.argsort(order).tolist()
     if any(piece.outline != pieces[0].outline for piece in pieces):
         raise BadResult("the model returned different outputs for different pieces of one request")
-    if _is_json_list(form):
+    if is_json_list(form):
         texts = [piece.result for piece in pieces]
         text = b",".join(texts if back is None else _take(concat_list(texts), back))
         return text if single and form.layout == "native" else b"[%s]" % text

@@ -138,7 +138,7 @@ def bench(
                 inputs=read_inputs(inputs or [], each_row),
                 protocol=protocol,
                 model=model,
-                headers=parse_headers(headers or []),
+                headers={"cache-control": "no-cache"} | parse_headers(headers or []),
                 tolerance=tolerance if check else None,
             )
             with ProgressLine() as progress:

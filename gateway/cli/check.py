@@ -37,7 +37,8 @@ def check(
 
     async def status() -> int:
         with private_stdout() as out:
-            async with open_session(target, model, parameters or (), options) as session:
+            uncached = {**options, "cache_bytes": 0, "cache_ttl_ms": None}
+            async with open_session(target, model, parameters or (), uncached) as session:
                 report = await Check(session, tolerance, rows).run(sources)
             print(one_line(f"{session.model.name}: {report.verdict}: {report.reason}"), file=out)
             for line in [*report.facts, *(f"note: {note}" for note in report.notes)]:

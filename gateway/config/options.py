@@ -40,6 +40,10 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     load_timeout_ms: Annotated[Duration, says("A worker that takes longer to load is replaced.")] = 1_800_000
     max_queue: Annotated[Count, says("Most waiting requests.")] = 10_000
     max_queue_bytes: Annotated[Count, says("Most bytes held for waiting requests.")] = 512 << 20
+    cache_bytes: Annotated[int, Meta(ge=0), says("Memory for remembered results; 0 is off.")] = 0
+    cache_ttl_ms: Annotated[Duration | None, says("How long a result is remembered. Default: no limit.")] = (
+        None
+    )
     workers: Annotated[Count, says("Replicas that pull from the model's queue.")] = 1
     max_workers: Annotated[Count | None, says("Add workers up to this many while requests wait.")] = None
     cpus: Annotated[Pause | None, says("CPUs that each worker reserves on Ray. Default: 1.")] = None

@@ -17,6 +17,7 @@ from carpool.handlers.memory import current as _current
 from ..errors import Failed, HttpError
 from ..worker.failures import failure_from, format_error
 from .budget import HEAVY_BYTES, HUGE_BYTES, UNCOUNTED_BYTES, UNCOUNTED_GROWTH, Claim
+from .cache_keys import cache_keys
 from .description import ModelDescription, ModelName
 from .job import Job, Responder, new_job, unparsed_job
 from .models import Models
@@ -56,7 +57,8 @@ def accept(
             served = models.find(named.name, named.version)
             parser = source.parser_for(served.description)
             # Under overload most requests are refused, so that must cost less than decoding them.
-            if served.batcher.overloaded:
+            # But a cache may have the answer.
+            if served.batcher.overloaded and served.cache is None:
                 deadline, priority = _deadline(models, served, options, arrival), _priority(parser, options)
                 if refusal := served.batcher.refusal(arrival, deadline, len(body), priority, options.caller):
                     return refuse(models, named, responder, refusal, options, arrival)
@@ -84,7 +86,7 @@ def accept(
     except Exception as error:
         return refuse(models, named, responder, failure_of(error), options, arrival)
     if job.rows:
-        served.batcher.submit(job)
+        served.submit(job)
     else:
         job.succeed_empty()
     return job
@@ -156,7 +158,7 @@ async def _decode(models: Models, job: Job, claim: Claim, parser: Parser, body: 
         job.fail(failure_of(error))
     else:
         if job.rows:
-            served.batcher.submit(job)
+            served.submit(job)
         else:
             job.succeed_empty()
     finally:
@@ -183,6 +185,8 @@ def _settled(inference: Inference, claim: Claim, body_bytes: int) -> Inference:
     claim.grow(max(held, size + worker_copy) - claim.nbytes)
     if claim.nbytes > HUGE_BYTES:
         decoded.data = model.decoder.compact(decoded.data, claim.nbytes)
+    if model.options.cache_bytes:
+        inference.cache_keys = cache_keys(inference)
     return inference
 
 

@@ -59,6 +59,7 @@ class Meter:
         self.batch_size = Histogram(ROWS)
         self.errors: Counter[int] = Counter()  # By status; 499 for a caller that left.
         self.restarts = 0
+        self.cache_hits = self.cache_misses = 0  # Rows.
         self.last_call: float | None = None  # When it ended, on the monotonic clock.
         self.calls_by_rows: Counter[int] = Counter()
         self.seconds_by_rows: defaultdict[int, float] = defaultdict(float)

@@ -15,6 +15,7 @@ from ..config.settings import Settings
 from ..config.targets import Target
 from ..errors import HttpError, StartupError
 from ..logs import log
+from .cache import add_cache
 from .catalogue import Catalogue, Listing, inspect_folders
 from .launching import Launch, Launched, all_or_none
 from .models import Models
@@ -81,6 +82,7 @@ class Registry(Models):
                 launched.files.add(str(Path(target.workdir or "").parent / OPTIONS_FILE))
             for model in launched.models:
                 check(model)
+                add_cache(model)
 
         async with self._changing:
             wanted = {target.identity: target for target in targets}

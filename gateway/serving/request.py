@@ -34,6 +34,11 @@ class RequestOptions(Struct, frozen=True, gc=False):
     caller: int = 0  # Stands for its API key, so that keys get even shares of a busy model.
 
 
+class CacheKeys(Struct, gc=False):
+    digests: list[bytes]
+    by_row: bool  # Otherwise one stands for the whole request.
+
+
 class Inference(Struct, gc=False):
     """A parsed request."""
 
@@ -46,6 +51,7 @@ class Inference(Struct, gc=False):
     state: Any = None  # What the protocol needs in order to render the result.
     warnings: Sequence[str] = ()  # The model's, once it has answered, if `form.metadata` asked.
     order: list[int] | None = None  # Each row's place in the request, if they were sorted by length.
+    cache_keys: CacheKeys | None = None  # If they were made on the thread that parsed it.
 
 
 class Ended(Struct, gc=False):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import anyio
 
@@ -18,6 +18,10 @@ from .decoding import DecodeQueue
 from .description import ModelDescription
 from .meter import Meter
 from .request import Inference
+
+if TYPE_CHECKING:
+    from .cache import Cache
+    from .job import Job
 
 
 class Workers(Protocol):
@@ -59,6 +63,8 @@ class ServedModel:
         self.batcher = Batcher(batch_limits(description.options), meter.on_call)
         self.decoding = DecodeQueue(description.options, threads, self.batcher)
         self.rejoining = Background()
+        self.cache: Cache | None = None
+        self.submit: Callable[[Job], None] = self.batcher.submit  # The cache's, if there is one.
 
     @property
     def ready(self) -> bool:
@@ -69,10 +75,14 @@ class ServedModel:
         await self.decoding.settled()
         await self.batcher.drain()
         await self.rejoining.wait()
+        if self.cache is not None:
+            await self.cache.settled()
 
     async def stop(self) -> None:
         self.batcher.close(stopped(self.name))
         self.decoding.close()
+        if self.cache is not None:
+            self.cache.store.clear()
         await self.workers.stop()
 
 

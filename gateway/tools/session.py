@@ -76,7 +76,7 @@ class Session:
         awaited = Awaited()
         inference = Inference(self.model, decoded, form, RequestOptions(), self._parameters)
         job = new_job(self._registry, self.served, awaited, inference, time.monotonic(), 0)
-        self.served.batcher.submit(job)
+        self.served.submit(job)
         return awaited.answer
 
 

@@ -162,7 +162,8 @@ def write_arrow(frame: pd.DataFrame, media_type: str) -> bytes:
     pa = import_pyarrow()
     sink = pa.BufferOutputStream()
     try:
-        table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+        # One chunk, so that the bytes are the same however many pieces the rows came in.
+        table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1).combine_chunks()
         if media_type in (ARROW_STREAM, ARROW_FILE):
             new_writer = pa.ipc.new_stream if media_type == ARROW_STREAM else pa.ipc.new_file
             with new_writer(sink, table.schema) as writer:

@@ -6,6 +6,7 @@ EXPOSED_HEADERS = (
     "retry-after",
     "server-timing",
     "x-batch-size",
+    "x-cache",
     "x-compute-audio-length",
     "x-compute-characters",
     "x-compute-images",

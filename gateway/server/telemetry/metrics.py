@@ -44,6 +44,7 @@ class ServiceCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._counters()
         yield from self._histograms()
+        yield from self._caches()
         budget = self._service.registry.budget
         yield GaugeMetricFamily("carpool_request_memory_bytes", "Memory that requests hold.", budget.used)
         yield GaugeMetricFamily("carpool_request_memory_limit_bytes", "The most that they may.", budget.limit)
@@ -75,6 +76,20 @@ class ServiceCollector(Collector):
         for stream, count in dropped_lines().items():
             dropped.add_metric([stream], count)
         yield dropped
+
+    def _caches(self) -> Iterator[Metric]:
+        hits = CounterMetricFamily("carpool_cache_hits", "Rows that the model was spared.", labels=_LABELS)
+        misses = CounterMetricFamily("carpool_cache_misses", "Rows that the cache lacked.", labels=_LABELS)
+        size = GaugeMetricFamily("carpool_cache_bytes", "Memory that the cache holds.", labels=_LABELS)
+        entries = GaugeMetricFamily("carpool_cache_entries", "Results in the cache.", labels=_LABELS)
+        for model in self._service.registry.all_versions():
+            if model.cache is not None:
+                labels = [model.name, model.version]
+                hits.add_metric(labels, model.meter.cache_hits)
+                misses.add_metric(labels, model.meter.cache_misses)
+                size.add_metric(labels, model.cache.store.nbytes)
+                entries.add_metric(labels, len(model.cache.store))
+        yield from (family for family in (hits, misses, size, entries) if family.samples)
 
     def _histograms(self) -> Iterator[Metric]:
         for name, meaning, attribute in _HISTOGRAMS:

@@ -81,7 +81,7 @@ class Tracer:
         span.set_attributes(_attributes(ended))
         if ended.status >= 500:
             span.set_status(StatusCode.ERROR)
-        if model is not None and timing is not None:
+        if model is not None and timing is not None and timing.rows:
             call = self._call(model, timing)
             call.add_link(span.get_span_context())
             span.add_link(call.get_span_context())
