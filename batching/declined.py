@@ -3,6 +3,7 @@
 A batch that is declined again and again stays whole, since a busy worker needs fewer calls and not more.
 After each further try, one of its requests goes alone as a *probe*. Only if that is answered is the rest
 searched in halves. A request that is declined alone then waits by itself, while others are tried.
+If the worker names a time to come back, each try would cost everybody that long, so the probe goes at once.
 """
 
 from __future__ import annotations

@@ -160,12 +160,13 @@ class Isolation:
         self.declined.note(tickets)
         if not live or not all(map(self._may_rerun, live)):
             return None
-        if self.declined.probes.pop(live[0], None) is not None:
+        if self.declined.probes.pop(live[0], None) is not None and not fault.named_wait:
             self._queue.put_back(live)  # To be part of its batch again.
             return None
+        tries = 1 if fault.named_wait else TRIES_BEFORE_PROBE
         if len(live) > 1 and any(ticket._searched for ticket in live):
             self.again(_split(live, 2))
-        elif not live[0]._searched and max(ticket._declines for ticket in live) < TRIES_BEFORE_PROBE:
+        elif not live[0]._searched and max(ticket._declines for ticket in live) < tries:
             return None
         elif len(live) > 1:
             self.again([[self.declined.probe(live)]])

@@ -24,6 +24,7 @@ class Fault(Struct, frozen=True):
 
     trouble: Trouble
     failure: Failure  # Its text may quote any row, so only a request that ran alone gets it.
+    named_wait: bool = False  # The worker that declined it has said when to come back.
 
 
 class Call(Protocol):

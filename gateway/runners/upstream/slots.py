@@ -22,7 +22,7 @@ from ...worker.messages import Payload
 from .link import Lost, Overlong, Unreachable, UpstreamRequest, UpstreamResponse
 from .replica import Sent
 from .upstream import Upstream
-from .upstream_state import FIRST_PAUSE, LONGEST_PAUSE, Refusals, RowMatch, SizeLimit, remember
+from .upstream_state import FIRST_PAUSE, LONGEST_PAUSE, MORE_CULPRITS, Refusals, RowMatch, SizeLimit, remember
 
 Result = TypeVar("Result")
 
@@ -75,6 +75,7 @@ class Slots:
         self._size = SizeLimit()
         self._refusals: dict[Hashable, Refusals] = {}
         self._refused_alone: dict[int, float] = {}  # Since when, by the id of a request's payload.
+        self._one_row_at = -inf  # When others were last answered during the wait named for one row.
         upstream.on_change.append(self._resize)
         self._resize()
 
@@ -180,18 +181,18 @@ class Slots:
         refusals = self._refusals.get(key) if self._refusals else None
         if refusals is not None and refusals.is_stale(now):
             refusals = None
-        spared = refusals is not None and refusals.spares(group)
+        spared = refusals is not None and refusals.spares(request, group)
         resting = refusals.resting(now) if refusals else []
         replica = (
             sent.replica if sent else upstream.choose(resting) or (upstream.choose() if spared else None)
         )
         if replica is None:
-            return self._put_off(refusals, now)
+            return self._put_off(refusals, now, group)
         request.repeatable = self._options.isolate
         try:
             response = await replica.fetch(request, self._reply_limit, sent)
         except Unreachable:
-            return self._put_off(None, now)
+            return self._put_off(None, now, group)
         except Lost as error:
             replica.dropped_a_call()
             return Fault(Trouble.DIED, Failure(Cause.UPSTREAM, f"the upstream gave no answer: {error}"))
@@ -211,26 +212,32 @@ class Slots:
         elif self._refused_alone:
             self._refused_alone.pop(id(group[0]), None)
         if response.status in (429, 503):
-            refusals = remember(self._refusals, key, refusals or Refusals(now))
-            refusals.add(now, replica, response, group)
-            outcome = self._put_off(refusals, now)
+            more_culprits = MORE_CULPRITS if now < self._one_row_at + upstream.patience else 0
+            refusals = remember(self._refusals, key, refusals or Refusals(now, more_culprits))
+            refusals.add(now, replica, request, response, group)
+            outcome = self._put_off(refusals, now, group)
             # The same row would be refused by every replica, and for ever.
             if outcome is _LATER and response.status == 503 and not upstream.choose(refusals.resting(now)):
-                return Fault(Trouble.DECLINED, self._codec.refusal(503, refusals.until[replica] - now))
+                refusal = self._codec.refusal(503, refusals.until[replica] - now)
+                return Fault(Trouble.DECLINED, refusal, refusals.named_wait)
             return outcome
         if refusals is not None:
             refusals.since = now
+            if replica in resting and refusals.point_to_one_row:
+                self._one_row_at = now
             if spared or not refusals.resting(now):
                 self._refusals.pop(key, None)
         return response
 
-    def _put_off(self, refusals: Refusals | None, now: float) -> Fault | Failure:
+    def _put_off(self, refusals: Refusals | None, now: float, group: list[Payload]) -> Fault | Failure:
         upstream = self._upstream
         if upstream.given_up:
             return AWAY
         if refusals is not None:
             free_at = min((refusals.until.get(one, now) for one in upstream.replicas if one.up), default=now)
-            if free_at > max(now, refusals.since + upstream.patience):
+            ends = refusals.since + upstream.patience
+            may_be_one_row = refusals.suspects and len(group) > 1 and self._options.isolate and now < ends
+            if free_at > max(now, ends) and not may_be_one_row:
                 return self._codec.refusal(refusals.status, free_at - now)
         return _LATER
 

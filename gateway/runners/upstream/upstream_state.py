@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import TypeVar
 
 from ...worker.messages import Payload
-from .link import UpstreamResponse
+from .link import UpstreamRequest, UpstreamResponse
 from .replica import UpstreamServer
 
 Key = TypeVar("Key", bound=Hashable)
@@ -15,6 +15,7 @@ Value = TypeVar("Value")
 
 MOST_REMEMBERED = 1024
 FIRST_PAUSE, LONGEST_PAUSE = 0.01, 1.0
+MORE_CULPRITS = 6  # Allowed for, with no answer between, where a Retry-After has lately meant one row.
 
 _BATCH_LIMIT = re.compile(
     rb"max\w*[ _-](\w+[ _-]){0,2}batch|batch.{0,40}(<=|\\u003c=|exceed|larger than|too large|too big|at most)"
@@ -86,34 +87,56 @@ class SizeLimit:
 class Refusals:
     """A run of 429s and 503s for one kind of request. Other callers' credentials may have their own quota."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, more_culprits: int) -> None:
         self.since = now
         self.status = 503
         self.until: dict[UpstreamServer, float] = {}
+        self.named_wait = False  # Whether the last one came with a Retry-After.
+        # The requests that were in every refused call, and so may be the cause. None before the first.
+        self.suspects: list[Payload] | None = None
         self._pause = FIRST_PAUSE
         self._may_probe = False
-        # The requests that were in every refused call, and so may be the cause. None before the first.
-        self._suspects: list[Payload] | None = None
+        self._more_culprits = more_culprits
+        self._last_body: int | None = None  # Its hash, if a wait was named.
 
     def add(
-        self, now: float, replica: UpstreamServer, response: UpstreamResponse, group: list[Payload]
+        self,
+        now: float,
+        replica: UpstreamServer,
+        request: UpstreamRequest,
+        response: UpstreamResponse,
+        group: list[Payload],
     ) -> None:
         asked = response.header("retry-after") or ""
         seconds = float(asked) if re.fullmatch(r"\d{1,6}(\.\d{1,6})?", asked) else 0.0
-        before = group if self._suspects is None else self._suspects
-        # An upstream that names a quota or a time is taken at its word.
-        self._suspects = _among(before, group) if response.status == 503 and not seconds else []
-        self._may_probe = response.status == 503 and not seconds and len(group) > 1
+        before = group if self.suspects is None or self._is_retry(request) else self.suspects
+        # An upstream that names a quota is taken at its word.
+        self.suspects = _among(before, group) if response.status == 503 else []
+        if not self.suspects and response.status == 503 and seconds and self._more_culprits:
+            self.suspects, self._more_culprits = group, self._more_culprits - 1
+        self._may_probe = response.status == 503 and len(group) > 1
+        self.named_wait, self._last_body = seconds > 0, hash(request.body) if seconds else None
         self.status, self.until[replica] = response.status, now + max(seconds, self._pause)
-        if not 0 < len(self._suspects) < len(before):  # Unless a search is closing in.
+        if not 0 < len(self.suspects) < len(before):  # Unless a search is closing in.
             self._pause = min(2 * self._pause, LONGEST_PAUSE)
 
-    def spares(self, group: list[Payload]) -> bool:
+    def spares(self, request: UpstreamRequest, group: list[Payload]) -> bool:
         """Whether the group need not wait: others could explain the refusals, or it will show if they can."""
         if self._may_probe and len(group) == 1:
             self._may_probe = False
             return True
-        return bool(self._suspects and not _among(self._suspects, group))
+        if not self.suspects or self._is_retry(request):
+            return False
+        held = len(_among(self.suspects, group))
+        return not held or (self.named_wait and held < len(self.suspects))
+
+    @property
+    def point_to_one_row(self) -> bool:
+        return self.named_wait and len(self.suspects or ()) == 1
+
+    def _is_retry(self, request: UpstreamRequest) -> bool:
+        """A caller who sends the same again is no new witness, and has been told how long to wait."""
+        return bool(self.suspects) and self.named_wait and hash(request.body) == self._last_body
 
     def resting(self, now: float) -> list[UpstreamServer]:
         return [replica for replica, until in self.until.items() if until > now]

@@ -39,6 +39,8 @@ async def take(request, rows):
             raise Refusal(int(number), f"cannot take {rows}", {"x-why": "marked"})
         if kind == "busy" and attempts.update([mark]) is None and attempts[mark] <= 2:
             raise Refusal(int(number), "busy")
+        if kind == "later":
+            raise Refusal(503, "come back later", {"retry-after": number})
         if kind == "hang":
             await asyncio.sleep(1.5)
         if kind == "quota":
