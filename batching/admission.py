@@ -115,12 +115,10 @@ class Admission:
         if not (each := self._isolation.seconds_each(key)):
             return 0.0
         queue, free_at = self._queue, self._free_at
-        ahead = backlog / max(queue.rows, backlog, 1) * (queue.count - queue.held) + queue.held + 1
-        return (
-            max(free_at[0] - now, 0.0)
-            + UNLUCKY * each * ahead / len(free_at)
-            + self._costs.of(key).of_rows(1)
-        )
+        ahead = backlog / max(queue.rows, backlog, 1) * (queue.count - queue.held) + queue.held
+        if self._isolation.most_requests(key) > 1:  # Otherwise nothing runs twice.
+            ahead = UNLUCKY * (ahead + 1)
+        return max(free_at[0] - now, 0.0) + each * ahead / len(free_at) + self._costs.of(key).of_rows(1)
 
     def _full_call(self, cost: Cost) -> tuple[int, float]:
         """Rows and seconds: the best that the model is not known to be unable to do."""

@@ -23,6 +23,8 @@ SHORTER = 0.5  # A request overtakes only those that it is this much shorter tha
 MOST_OVERTAKEN = 64
 MOST_CROWDING = 8.0
 DOUBT = 2.0  # A model's first calls may be this slow, and trying costs nothing while no other line waits.
+# They may be far slower still, so it is tried until they add up to this part of its time, or these seconds.
+TRIAL, LONGEST_TRIAL = 0.1, 3.0
 SHARING = 8  # Requests that are taken to share a call, and so the padding that is worth its fixed cost.
 
 Line = list[SplitRequest]  # One caller's, at one priority.
@@ -135,6 +137,9 @@ class Bulk:
             return False
         workers = max(1, min(workers, split.rows_left))
         contested = self.count > 1 and split is self.head()
+        trial = min(TRIAL * (ticket.deadline - ticket.arrival), LONGEST_TRIAL)
+        if not contested and cost.timed_seconds < trial:
+            return False
         seconds = self.expected(now, split, max_rows) if contested else self._least(split, max_rows) / DOUBT
         return now + seconds / workers > ticket.deadline
 

@@ -41,6 +41,7 @@ class Cost:
         """Whether a model pads is seldom a matter of the key, so that is taken from `like`."""
         self.cap = inf  # The most work for a call of small requests. Infinite until one has been timed.
         self.timed_at = -inf
+        self.timed_seconds = 0.0  # Of all its calls.
         self._limits = limits
         self.curve = Curve()
         # Until timings say otherwise: taking a padding model for one that does not pad costs the most.
@@ -107,6 +108,7 @@ class Cost:
 
     def learn(self, size: Size, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
+        self.timed_seconds += seconds
         self._learn(size, seconds)
         curve, limits = self.curve, self._limits
         # Grow by doubling, or straight to a size that is safe even if batching gains nothing.

@@ -141,7 +141,8 @@ def embed(url: str, inputs: str | list[str]) -> Reply:
 
 def reindex(count: int) -> None:
     chunks, (query,) = texts(count, lambda _: 150), texts(1, lambda _: 8)
-    with serving_target(f"hf:{MODEL}") as url, ThreadPoolExecutor() as pool:
+    # Two slow cores need longer for 1,000 chunks than the default deadline allows.
+    with serving_target(f"hf:{MODEL}", "--timeout-ms=600000") as url, ThreadPoolExecutor() as pool:
         alone = embed(url, chunks)
         assert alone.status == 200, alone.body
         idle = median(reply.seconds for reply in poisson(4, lambda at: at < 4, lambda: embed(url, query)))
@@ -162,8 +163,8 @@ def seconds_of(action: Callable[[], Any]) -> float:
 
 
 def compare(**ways: Callable[[], Any]) -> None:
-    """The first way's time over each other's, as the median of five rounds."""
-    rounds = [[seconds_of(way) for way in ways.values()] for _ in range(5)]
+    """The first way's time over each other's, as the median of three rounds."""
+    rounds = [[seconds_of(way) for way in ways.values()] for _ in range(3)]
     for column, name in enumerate(ways):
         seconds, ratio = (
             median(row[column] for row in rounds),

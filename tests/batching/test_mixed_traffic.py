@@ -117,6 +117,13 @@ def test_an_old_estimate_refuses_no_large_request():
     assert request.cause is None
 
 
+def test_slow_first_calls_refuse_no_large_request():
+    rig = Rig(lambda rows: len(rows) * (0.3 if len(rig.batches) <= 5 else 0.02))
+    request = rig.send(*range(1000))
+    rig.run(30)
+    assert request.answer == list(range(1000))
+
+
 def test_each_key_has_its_own_best_size():
     rig = Rig(lambda rows: 0.01 * len(rows) if rows[0] == "flat" else 0.05 + 1e-4 * len(rows))
     rig.send_each(["flat"] * 600, key="flat")
