@@ -1,6 +1,6 @@
 """Score the real batcher against tuned fixed windows, in virtual time.
 
-python -m benchmarks.simulate [--seed N] [--plot docs/img/batching.png]
+python -m benchmarks.simulate [--seed N] [--plot scores.png]
 python -m benchmarks.simulate --mixed [--seed N]
 """
 
