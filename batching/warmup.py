@@ -91,3 +91,19 @@ class WarmUp:
             for copy in copies:
                 ledger.drop(copy)
         return next((outcome for outcome in outcomes if isinstance(outcome, Failure)), outcomes[0])
+
+
+async def run_once(
+    example: Ticket, submit: Callable[[Ticket], None], cancel: Callable[[Ticket], None]
+) -> Failure | None:
+    """For a queue that has no cost to learn."""
+    outcome: asyncio.Future[Timing | Failure] = asyncio.get_running_loop().create_future()
+    copy = _Copy(
+        example.payload, example.rows, example.key, example.arrival, example.deadline, outcome=outcome
+    )
+    submit(copy)
+    try:
+        ended = await outcome
+    finally:
+        cancel(copy)
+    return ended if isinstance(ended, Failure) else None

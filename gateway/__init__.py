@@ -18,14 +18,15 @@ if TYPE_CHECKING:
 
     from .batched.decorator import batched
     from .client.asynchronous import AsyncClient
-    from .client.errors import ClientError
     from .client.synchronous import Client
+    from .errors import ClientError
     from .model.context import Context
-    from .model.declaration import model
+    from .model.declaration import model, pipeline
     from .model.streaming import DONE
     from .server.asgi.app import create_app
     from .server.aws_lambda import lambda_handler
     from .server.run import serve
+    from .worker.calling import call
 
 __all__ = [
     "DONE",
@@ -40,9 +41,11 @@ __all__ = [
     "SampleRate",
     "Tensor",
     "batched",
+    "call",
     "create_app",
     "lambda_handler",
     "model",
+    "pipeline",
     "serve",
 ]
 
@@ -50,7 +53,7 @@ __all__ = [
 _HOMES = {
     "DONE": "model.streaming",
     "AsyncClient": "client.asynchronous",
-    "ClientError": "client.errors",
+    "ClientError": "errors",
     "Client": "client.synchronous",
     "batched": "batched.decorator",
     "lambda_handler": "server.aws_lambda",
@@ -63,6 +66,8 @@ _HOMES = {
     "Tensor": "handlers.schema",
     "create_app": "server.asgi.app",
     "model": "model.declaration",
+    "pipeline": "model.declaration",
+    "call": "worker.calling",
     "serve": "server.run",
 }
 

@@ -13,6 +13,7 @@ Layout = Literal[
     "rows",  # `bytes`: a JSON list with one entry a row (TensorFlow Serving's `predictions`).
     "columns",  # `bytes`: a JSON tensor, or an object of named ones (TensorFlow Serving's `outputs`).
     "values",  # A list with one plain Python value a row, holding nothing of the user's own classes.
+    "objects",  # For a pipeline: as "native", but not encoded. An `accept` of NPZ asks for arrays.
     "tensors",  # A dict of arrays by output name. Text, bytes and JSON-encoded objects are object arrays.
     "outputs",  # A dict of columns by output name: arrays of numbers or times, or lists of plain values.
     "flat",  # As "tensors", but one array of numbers may come as its dtype, its shape and its flat JSON.

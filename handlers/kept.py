@@ -55,7 +55,7 @@ def attach(kept: Mapping[str, Column], results: Results, rows: slice, form: Repl
 
 def _as_objects(entries: list[Any], form: ReplyForm) -> list[dict[str, Any]] | None:
     """For a reply in which the kept values join a row's own fields; None for one that has columns."""
-    if form.layout not in ("native", "rows", "values"):
+    if form.layout not in ("native", "rows", "values", "objects"):
         return None
     values = [entry if type(entry) in JSON_SCALARS else to_builtins(entry) for entry in entries]
     if reply_format(form.accept) not in _OBJECT_FORMATS and dict not in set(map(type, values)):

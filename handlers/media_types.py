@@ -137,3 +137,10 @@ def _quality(text: str) -> float:
     except ValueError:
         return 1.0
     return quality if 0 <= quality <= 1 else 1.0
+
+
+def of_path(name: str) -> str:
+    """For a caller's file. Empty if its name does not tell: images and audio are known by content."""
+    if name.lower().endswith(".txt"):
+        return TEXT
+    return of_file(name) if "." in name else ""

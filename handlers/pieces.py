@@ -11,6 +11,7 @@ from msgspec import Struct
 from .errors import BadResult
 from .forms import ReplyForm
 from .items import concat_list
+from .live_values import is_tensor, with_media
 from .media_types import JSON, NPY, NPZ
 from .replies import ANY_FORMAT, media_as_bytes, render, reply_format
 from .results import JSON_SCALARS, Column, Results, as_list
@@ -43,7 +44,7 @@ def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[
         result = render(results, rows, False, form, None)[1:-1]
     elif results.is_table:
         table = results.result
-        result = _portable_table(table if rows == slice(0, len(table)) else table.iloc[rows])
+        result = portable_table(table if rows == slice(0, len(table)) else table.iloc[rows])
     else:
         columns = {name: _portable(column[rows], form) for name, column in results.columns.items()}
         result = columns if results.is_named else next(iter(columns.values()))
@@ -53,6 +54,8 @@ def make_piece(results: Results, rows: slice, form: ReplyForm, labels: Sequence[
 def _portable(column: Column, form: ReplyForm) -> Column:
     if not isinstance(column, list):
         return column.copy()
+    if form.layout == "objects":
+        return [_portable_entry(entry) if is_tensor(entry) else with_media(entry) for entry in column]
     if form.layout in ("tensors", "flat") or reply_format(form.accept) in (NPY, NPZ):
         column = list(map(media_as_bytes, column))
     return [entry if type(entry) in JSON_SCALARS else _portable_entry(entry) for entry in column]
@@ -75,7 +78,7 @@ def _portable_cell(cell: Any) -> Any:
     return _portable_entry(cell) if isinstance(cell, np.ndarray) else to_builtins(cell)
 
 
-def _portable_table(table: Any) -> Any:
+def portable_table(table: Any) -> Any:
     import pandas as pd
 
     def copy(column: Any) -> Any:

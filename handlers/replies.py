@@ -15,6 +15,7 @@ from . import jsonio, media_types, npy
 from .contract import NO_LIMITS
 from .errors import BadInput, NotAcceptable
 from .forms import Encoded, ReplyForm
+from .live_values import with_media
 from .results import JSON_SCALARS, SOLE_OUTPUT, Column, Results, as_list, zip_rows
 from .tensors import from_lists, object_array
 from .to_builtins import has_labels, is_media, to_array, to_builtins
@@ -71,6 +72,8 @@ def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels:
             )
     if form.layout == "values":
         return to_builtins(results.values[rows])
+    if form.layout == "objects":
+        return _objects(results, rows, single, wants_arrays=bool(form.accept))
     if form.layout == "outputs":
         return _outputs(results, rows)
     if form.layout in ("tensors", "flat"):
@@ -79,6 +82,21 @@ def render(results: Results, rows: slice, single: bool, form: ReplyForm, labels:
     if len(columns) == 1 and not (results.is_table and results.is_named):
         return jsonio.dumps(next(iter(columns.values())), form.nan_tokens)
     return jsonio.dumps(zip_rows(columns) if form.layout == "rows" else columns, form.nan_tokens)
+
+
+def _objects(results: Results, rows: slice, single: bool, *, wants_arrays: bool) -> Any:
+    if wants_arrays and not any(map(_holds_media, results.columns.values())):
+        found = {name: _regular_array(column[rows]) for name, column in results.columns.items()}
+        arrays = {name: one[0, ...] if single else one for name, one in found.items() if one is not None}
+        if len(arrays) == len(found):
+            return arrays[SOLE_OUTPUT] if arrays.keys() == {SOLE_OUTPUT} else arrays
+    if type(results.result) is np.ndarray:
+        return results.result[rows.start if single else rows].tolist()
+    return with_media(results.values[rows.start if single else rows])
+
+
+def _holds_media(column: Column) -> bool:
+    return isinstance(column, list) and bool(column) and is_media(column[0])
 
 
 def _outputs(results: Results, rows: slice) -> dict[str, Any]:

@@ -126,7 +126,7 @@ def to_builtins(value: Any) -> Any:
     if kind is list or kind is tuple:
         return [item if type(item) in _SCALARS else to_builtins(item) for item in value]
     if isinstance(value, dict):
-        return {key if type(key) is str else _text_key(key): to_builtins(item) for key, item in value.items()}
+        return {key if type(key) is str else text_key(key): to_builtins(item) for key, item in value.items()}
     if kind is np.ndarray and value.dtype.char in _NUMBER_CODES:
         return value.tolist()
     if isinstance(value, datetime.date) and kind not in (datetime.date, datetime.datetime):
@@ -134,6 +134,6 @@ def to_builtins(value: Any) -> Any:
     return to_builtins(msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=simplify))
 
 
-def _text_key(key: Any) -> str:
+def text_key(key: Any) -> str:
     key = to_builtins(key)
     return key if type(key) is str else msgspec.json.encode(key).decode().strip('"')

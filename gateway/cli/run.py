@@ -32,6 +32,7 @@ BatchSize = Annotated[int | None, typer.Option(min=1, help="Most rows in a call.
 
 _SHARED_OPTIONS = {"max_padded_size", "call_timeout_ms", "devices", "orient", "batch_input", "task", "init"}
 _SHARED_OPTIONS |= {
+    "concurrency",
     "keep_columns",
     "load_timeout_ms",
     "max_inflated_bytes",

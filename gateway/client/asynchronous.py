@@ -15,10 +15,11 @@ import aiohttp
 
 from carpool.handlers import jsonio, media_types
 from carpool.handlers.compression import compress
+from carpool.handlers.tables_from_rows import to_table
 
+from ..errors import ClientError
 from ..wire.native import BATCH_HEADER
 from . import bodies
-from .errors import ClientError
 from .transport import Transport, read_events
 
 Compression = Literal["gzip", "deflate"]
@@ -77,7 +78,7 @@ class AsyncClient:
         async with self._post(model, inputs, body, accept, options) as reply:
             result = _decode(await reply.read(), reply.content_type)
         result = [result] if body.list_of_one else result
-        return bodies.to_table(result, inputs) if output == "frame" else result
+        return to_table(result, inputs) if output == "frame" else result
 
     async def infer_many(
         self,

@@ -20,7 +20,6 @@ from carpool.handlers.results import SOLE_OUTPUT
 from carpool.handlers.to_builtins import is_media, is_pandas, to_array
 
 from ..wire.native import BATCH_HEADER
-from .file_types import type_of_file
 
 Output = Literal["json", "array", "frame"]
 
@@ -89,24 +88,6 @@ def decode(content: bytes, content_type: str) -> Any:
     return jsonio.loads(content, _REPLY_LIMITS) if content_type == media_types.JSON else content
 
 
-def to_table(result: Any, inputs: Any) -> Any:
-    """A DataFrame if each row's result is an object, or else a Series. It has the input's index."""
-    import pandas as pd
-
-    rows = result if isinstance(result, list) else [result]
-    index = inputs.index if is_pandas(inputs, "DataFrame", "Series") else None
-
-    def column(values: list[Any]) -> Any:
-        types = set(map(type, values))
-        # Beside a missing value or a float, pandas would round large integers.
-        return pd.Series(values, index, dtype=object if int in types and len(types) > 1 else None)
-
-    if not all(isinstance(row, dict) for row in rows):
-        return column(rows)
-    names = dict.fromkeys(name for row in rows for name in row)
-    return pd.DataFrame({name: column([row.get(name) for row in rows]).array for name in names}, index)
-
-
 def _table(table: Any) -> Body:
     from carpool.handlers.tables.writing import frame_to_json_value
 
@@ -132,10 +113,10 @@ def _are_files(value: Any) -> bool:
 
 def _file(value: Any) -> tuple[bytes, str]:
     if isinstance(value, os.PathLike):
-        return Path(value).read_bytes(), type_of_file(os.fspath(value)) or media_types.OCTET_STREAM
+        return Path(value).read_bytes(), media_types.of_path(os.fspath(value)) or media_types.OCTET_STREAM
     if isinstance(value, io.IOBase):
         content = value.read()
-        named = type_of_file(str(getattr(value, "name", "")))
+        named = media_types.of_path(str(getattr(value, "name", "")))
         if isinstance(content, str):
             return content.encode(), named or media_types.TEXT
         return content, named or media_types.OCTET_STREAM

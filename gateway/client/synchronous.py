@@ -12,8 +12,8 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack
 
+from ..errors import ClientError
 from .asynchronous import AsyncClient, Compression, Options
-from .errors import ClientError
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 
-from .errors import ClientError
+from ..errors import ClientError
 
 CONNECT_SECONDS = 10.0
 _REPLY_SECONDS = 1.0  # Beyond a deadline, so that the server's own account of it can arrive.

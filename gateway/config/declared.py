@@ -6,9 +6,18 @@ from typing import Any
 
 _MARK = "__carpool_options__"
 _HOME = "__carpool_module__"
+_PIPELINE = "__carpool_pipeline__"
+
+declared_by_name: dict[str, dict[str, Any]] = {}  # And by version. For `carpool.call` with no server.
 
 
-def declare(model: object, options: dict[str, Any], module: str | None) -> None:
+def is_pipeline(model: object) -> bool:
+    return getattr(model, _PIPELINE, False) is True
+
+
+def declare(model: object, options: dict[str, Any], module: str | None, pipeline: bool = False) -> None:
+    declared_by_name.setdefault(options["name"], {})[str(options.get("version", 1))] = model
+    setattr(model, _PIPELINE, pipeline)
     setattr(model, _MARK, options)
     setattr(model, _HOME, module)
 

@@ -19,6 +19,9 @@ Duration = Annotated[float, Meta(gt=0, le=1e12)]
 Pause = Annotated[float, Meta(ge=0, le=1e12)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
+PIPELINE_CONCURRENCY = 256
+OF_BATCHES = ("max_batch_size", "max_padded_size", "target_latency_ms", "max_wait_ms")  # A pipeline has none.
+
 _SECRETS = ("api_keys", "admin_key")
 
 
@@ -45,6 +48,9 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
         None
     )
     workers: Annotated[Count, says("Replicas that pull from the model's queue.")] = 1
+    concurrency: Annotated[
+        Count | None, says("Calls at once in an async model's worker. Default: 1; 256 for a pipeline.")
+    ] = None
     max_workers: Annotated[Count | None, says("Add workers up to this many while requests wait.")] = None
     cpus: Annotated[Pause | None, says("CPUs that each worker reserves on Ray. Default: 1.")] = None
     gpus: Annotated[Pause, says("GPUs that each worker reserves on Ray.")] = 0

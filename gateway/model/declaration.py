@@ -1,4 +1,4 @@
-"""The `@carpool.model` decorator."""
+"""The `@carpool.model` and `@carpool.pipeline` decorators."""
 
 from __future__ import annotations
 
@@ -23,17 +23,35 @@ def model(target: Any = None, /, *, name: str | None = None, **options: Any) -> 
 
     It is returned unchanged, so it can still be called and tested directly.
     """
-    home = sys._getframe(1).f_globals.get("__name__")
+    return _decorate("model", target, name, options)
+
+
+@overload
+def pipeline(target: Model, /) -> Model: ...
+@overload
+def pipeline(*, name: str | None = None, **options: Any) -> Callable[[Model], Model]: ...
+def pipeline(target: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
+    """Mark an async function over one request, or a class whose instances are one, as a pipeline.
+
+    It reaches the server's models with `carpool.call`. It is returned unchanged, as a model is.
+    """
+    return _decorate("pipeline", target, name, options)
+
+
+def _decorate(kind: str, target: Any, name: str | None, options: dict[str, Any]) -> Any:
+    home = sys._getframe(2).f_globals.get("__name__")
 
     def mark(target: Model) -> Model:
         if not callable(target):
-            raise TypeError("@carpool.model takes its options by keyword, as in @carpool.model(name='fraud')")
+            raise TypeError(
+                f"@carpool.{kind} takes its options by keyword, as in @carpool.{kind}(name='fraud')"
+            )
         own_name = name or getattr(target, "__name__", type(target).__name__).lower()
-        checked = check_options(options, ModelOptions, f"@carpool.model on {own_name}")
+        checked = check_options(options, ModelOptions, f"@carpool.{kind} on {own_name}")
         # A bound method takes no attributes, and a second mark would replace the first.
         if inspect.ismethod(target) or not hasattr(target, "__dict__") or declared_options(target):
             target = _stand_in(target)
-        declare(target, {"name": own_name, **checked}, home)
+        declare(target, {"name": own_name, **checked}, home, pipeline=kind == "pipeline")
         return target
 
     return mark if target is None else mark(target)

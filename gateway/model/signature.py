@@ -14,9 +14,11 @@ from carpool.handlers.batch import OutputSpec, describe_outputs
 from carpool.handlers.contract import InputSpec
 from carpool.handlers.inputs import describe_inputs
 
+from ..config.declared import is_pipeline
 from ..errors import StartupError
 from .context import Context
 from .parameters import ParameterSpec, describe_parameter, parameter_type
+from .pipeline import list_of, takes_items
 
 _FROM_NUMPY = {"torch": "torch.tensor", "tensorflow": "tf.constant", "jax": "jax.numpy.asarray"}
 
@@ -29,6 +31,9 @@ class Signature(Struct, frozen=True, kw_only=True):
     context: str | None = None  # The parameter that takes `list[Context]`.
     streams: bool = False
     summary: str = ""
+    is_async: bool = False
+    is_pipeline: bool = False
+    by_item: bool = False  # A pipeline that is given one item, not a request's array or table.
 
 
 class Annotations(Struct):
@@ -41,7 +46,10 @@ class Annotations(Struct):
 def read_signature(model: Callable[..., Any]) -> tuple[Signature, Annotations]:
     body = _body(model)
     declared = _declared(model if hasattr(model, "__signature__") else body)
-    annotations = Annotations({}, {})
+    annotations, pipeline = Annotations({}, {}), is_pipeline(model)
+    is_async = _is_async(body) or _is_async(inspect.unwrap(body, stop=_is_async))
+    if pipeline and not is_async:
+        raise StartupError("a pipeline waits for its stages, so write it with async def")
     parameters, context, any_parameter = [], None, False
     for name, parameter in declared.parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -61,28 +69,35 @@ def read_signature(model: Callable[..., Any]) -> tuple[Signature, Annotations]:
                 raise StartupError(
                     f"annotate {name} as np.ndarray, and begin with {name} = {convert}({name})"
                 )
-            annotations.inputs[name] = list if missing else annotation
-        elif _is_context(parameter.annotation):
+            annotations.inputs[name] = (Any if pipeline else list) if missing else annotation
+        elif _is_context(list_of(parameter.annotation) if pipeline else parameter.annotation):
             context = name
         else:
             annotations.parameters[name] = parameter_type(parameter)
             parameters.append(describe_parameter(parameter))
     if not annotations.inputs:
         raise StartupError("a model needs a positional parameter for its batch, such as texts: list[str]")
+    by_item = pipeline and takes_items(annotations.inputs)
+    if by_item:
+        annotations.inputs = {name: list_of(item) for name, item in annotations.inputs.items()}
     if names := getattr(model, "input_names", None):
         annotations.inputs = dict(zip(names, annotations.inputs.values(), strict=True))
     try:
         inputs = describe_inputs(annotations.inputs)
     except TypeError as error:
         raise StartupError(str(error)) from None
-    returns = declared.return_annotation
+    returns = Any if declared.return_annotation is declared.empty else declared.return_annotation
+    streams = _is_generator(body) or _is_generator(inspect.unwrap(body, stop=_is_generator))
     signature = Signature(
         inputs=inputs,
-        outputs=describe_outputs(Any if returns is declared.empty else returns),
+        outputs=describe_outputs(list_of(returns) if by_item and not streams else returns),
         parameters=tuple(parameters),
         any_parameter=any_parameter,
         context=context,
-        streams=_is_generator(body) or _is_generator(inspect.unwrap(body, stop=_is_generator)),
+        streams=streams,
+        is_async=is_async,
+        is_pipeline=pipeline,
+        by_item=by_item,
         summary=inspect.cleandoc(
             (model.func if isinstance(model, functools.partial) else model).__doc__ or ""
         ),
@@ -134,6 +149,10 @@ def _declared(function: Callable[..., Any]) -> inspect.Signature:
 
 def _is_generator(function: Any) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _library(annotation: Any) -> str:

@@ -17,7 +17,7 @@ from ..errors import StartupError
 from ..logs import log
 from .health import PROBES, Health
 from .probe import cause_of
-from .replica import Replica
+from .replica import Replica, StageListener
 from .scaling import LoadReading, Scaler
 
 _READING_SECONDS = 0.1
@@ -44,8 +44,9 @@ class WorkerPool:
         meter: PoolMeter,
         launch: Callable[[int], Awaitable[Replica]],
         on_stopped: Callable[[WorkerPool], Awaitable[None]],
+        on_stage: StageListener | None = None,
     ) -> None:
-        """`launch` returns a loaded replica for a slot, or raises StartupError."""
+        """`launch` returns a loaded replica for a slot, or raises StartupError. A pipeline has `on_stage`."""
         self._label = name
         self._options = options
         self._batcher = batcher
@@ -57,7 +58,9 @@ class WorkerPool:
         self._latest: dict[int, Replica] = {}
         self._leaving: set[Replica] = set()
         self.live: set[Replica] = set()
-        self.health = Health(may_rerun=options.isolate)
+        self._on_stage = on_stage
+        self.health = Health(may_rerun=options.isolate and on_stage is None)
+        self.health.learns = on_stage is None  # Probing a pipeline would run all its stages.
         self._load_seconds = 0.0
         self._ready_until = -inf  # With no worker up.
 
@@ -140,6 +143,7 @@ class WorkerPool:
         self._latest[slot] = replica
         replica.label = self._label
         replica.on_lost = self._discharge
+        replica.on_stage = self._on_stage
         replica.health = self.health
         self._load_seconds = load_seconds
         self.live.add(replica)

@@ -17,9 +17,24 @@ from carpool.batching.worker import Call, Fault, Trouble
 from ..background import Background
 from ..errors import StartupError
 from ..logs import Throttle
-from ..worker.messages import Abandon, Answers, Batch, Broken, Chunk, Payload, StreamUpdate, ToFront, ToWorker
+from ..worker.messages import (
+    Abandon,
+    Answers,
+    Batch,
+    Broken,
+    Bundle,
+    CancelStage,
+    Chunk,
+    Payload,
+    StageCall,
+    StreamUpdate,
+    ToFront,
+    ToWorker,
+)
 from .health import BLIND_FAILURES, PROBES, RECENT_SECONDS, Health
 from .probe import Probe, cause_of
+
+StageListener = Callable[["Replica", Call | None, StageCall | CancelStage], None]
 
 _throttle = Throttle(10)
 
@@ -30,6 +45,8 @@ class Replica(ABC):
     def __init__(self) -> None:
         self.label = "a model"
         self.on_lost: Callable[[Replica], None] | None = None
+        self.on_stage: StageListener | None = None
+        self._outbox: list[ToWorker] = []
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.answered = False
         self.died_in_call = False
@@ -74,6 +91,22 @@ class Replica(ABC):
         self._calls[call_id] = call
         self.send(Batch.of(call.payloads, call_id))
 
+    def start(self, call: Call) -> int:
+        """As `run`, for a pipeline, whose many small calls travel together."""
+        call_id = next(self._call_ids)
+        self._calls[call_id] = call
+        self.post(Batch.of(call.payloads, call_id))
+        return call_id
+
+    def abandon(self, call_id: int) -> None:
+        self.post(Abandon(call_id))
+
+    def post(self, message: ToWorker) -> None:
+        """Send it with all that this turn of the event loop brings."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
     async def probe(self, on_try: Callable[[], None] = lambda: None) -> Failure | None:
         """Send what the model is known to have answered. Returns the failure, if every try ends in one."""
         failure, payload = None, self.health.probe
@@ -90,7 +123,6 @@ class Replica(ABC):
         return failure
 
     def abort(self, how: str = "was stuck in a call") -> None:
-        self._calls.clear()
         self.died_in_call = True
         self.kill()
         self.lost(how)
@@ -102,6 +134,12 @@ class Replica(ABC):
             self._finish(message)
         elif type(message) is StreamUpdate:
             self._pass_on(message)
+        elif type(message) is Bundle:
+            for one in message.messages:
+                self.received(one)
+        elif isinstance(message, StageCall | CancelStage):
+            assert self.on_stage is not None
+            self.on_stage(self, self._calls.get(message.call_id), message)
         elif self._question is not None and not self._question.done():
             self._question.set_result(message)
 
@@ -120,6 +158,10 @@ class Replica(ABC):
         while self._calls:
             self.died_in_call = True
             self._calls.popitem()[1].fail(Fault(Trouble.DIED, failure))
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
+        self.send(Bundle(messages))
 
     def _finish(self, answers: Answers) -> None:
         if (call := self._calls.get(answers.call_id)) is None:
@@ -213,7 +255,7 @@ class Replica(ABC):
                 self._worked(call.payloads[index])
             call.settle(index, result)
         if not call.wanted():
-            self.send(Abandon(update.call_id))
+            self.send(Abandon(update.call_id, len(call.payloads)))
 
     def _log_fault(self, fault: Fault, requests: int) -> None:
         # A request that fails alone is logged with its id; this covers calls that belong to no one.

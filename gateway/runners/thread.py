@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from ..worker.channel import FrontChannel
 from ..worker.host import Host
-from ..worker.messages import Batch, ToFront, ToWorker
+from ..worker.messages import Batch, Bundle, ToFront, ToWorker
 from .replica import Replica
 
 
@@ -33,6 +33,7 @@ class ThreadReplica(Replica):
         with suppress(EOFError):
             while True:
                 self._channel.send(host.handle(self._channel.next_task()))
+                host.serve_concurrently()
 
 
 class _QueueChannel(FrontChannel):
@@ -50,10 +51,10 @@ class _QueueChannel(FrontChannel):
         if message is None:
             self.inbox.put(None)  # The end is for every later read too.
             raise EOFError
-        if type(message) is not Batch:
+        if type(message) is not Batch and type(message) is not Bundle:
             return message
         # A model may change its rows, and they may have to run again.
-        copy: Batch = pickle.loads(pickle.dumps(message, protocol=5))
+        copy: Batch | Bundle = pickle.loads(pickle.dumps(message, protocol=5))
         return copy
 
     def is_readable(self) -> bool:

@@ -16,7 +16,7 @@ from carpool.handlers.contract import BodyHints, Decoded
 from carpool.handlers.errors import BadInput
 from carpool.handlers.forms import ReplyForm
 
-from ..config.options import ModelOptions
+from ..config.options import OF_BATCHES, ModelOptions
 from ..config.targets import Target, check_name
 from ..errors import StartupError
 from ..logs import log
@@ -27,9 +27,10 @@ from ..runners.resources import Resources
 from ..worker.messages import Loaded, LoadModel, OpenTarget
 from .description import ModelDescription, describe_model
 from .job import new_job
-from .models import Models
+from .models import Models, in_version_order
 from .request import Inference, RequestOptions
 from .served import ServedModel
+from .stages import StageRouter
 
 Result = TypeVar("Result")
 
@@ -75,6 +76,7 @@ class Launch:
         resources = self._placement.resources(self._early, 0)
         first, declared = await self._open(resources, self._early)
         self._unassigned.add(first)
+        self._declared = declared
         if target.name is not None and len(declared) > 1:
             raise StartupError(f"it has several models ({', '.join(declared)}): pick one as {target}:NAME")
         scout: Replica | None = first
@@ -86,6 +88,7 @@ class Launch:
             # The worker that did the finding can serve, if the decorator asked for nothing else.
             fits = self._placement.resources(options, 0) == resources
             load = LoadModel(attribute, options.init, wants_gpu=bool(options.devices or options.gpus))
+            load.concurrency = options.concurrency
             if target.kind == "ready":
                 load.example = options.example
             starts.append((name, options, load, scout if fits else None))
@@ -111,11 +114,14 @@ class Launch:
 
         started = await all_or_none(first_in(slot) for slot in range(options.workers))
         signature = started[0][1].signature
+        if signature.is_pipeline:
+            self._check_pipeline(name, load.attribute)
         description = describe_model(name, options, signature, self._models.limits)
         gpu_workers = sum(bool(loaded.gpus) for _, loaded in started)
         model = self._models.new_model(structs.replace(description, gpu_workers=gpu_workers))
+        on_stage = StageRouter(self._models, model).received if signature.is_pipeline else None
         model.workers = pool = WorkerPool(
-            name, options, model.batcher, model.meter, replace, self._model_stopped
+            name, options, model.batcher, model.meter, replace, self._model_stopped, on_stage
         )
         self._running.add(pool)
         self._launched.models.append(model)
@@ -123,9 +129,20 @@ class Launch:
             self._unassigned.discard(replica)
             self._launched.files.update(loaded.files)
             pool.keep(slot, replica, time.monotonic() - self._began)
-        await warm_up(self._models, model)
+        if not signature.is_pipeline:  # That waits for its stages.
+            await warm_up(self._models, model)
         pool.health.warmed_up()
         pool.start_scaling()
+
+    def _check_pipeline(self, name: str, attribute: str) -> None:
+        """Flags and variables are for all models, so only the pipeline's own options are looked at."""
+        own = {
+            *self._declared[attribute],
+            *self._target.options,
+            *self._settings.options_by_name.get(name, ()),
+        }
+        for option in own.intersection(OF_BATCHES):
+            raise StartupError(f"{name!r} is a pipeline and has no batches: set {option} on its stages")
 
     async def _open(
         self, resources: Resources, options: ModelOptions
@@ -153,6 +170,16 @@ class Launch:
         return replica, loaded
 
 
+async def warm_up_pipelines(models: Models, arriving: list[ServedModel]) -> None:
+    """They call the models that are about to go into service with them, or else those that are."""
+    pipelines = [model for model in arriving if model.description.signature.is_pipeline]
+    for pipeline in pipelines:
+        pipeline.companions = in_version_order(arriving)
+    await all_or_none(warm_up(models, pipeline) for pipeline in pipelines)
+    for pipeline in pipelines:
+        pipeline.companions = ()
+
+
 async def warm_up(models: Models, served: ServedModel) -> None:
     model = served.description
     if model.options.example is None:
@@ -172,6 +199,9 @@ async def warm_up(models: Models, served: ServedModel) -> None:
         return new_job(models, served, None, inference, time.monotonic(), 0)
 
     if failure := await served.batcher.warm_up(make_ticket):
+        if model.signature.is_pipeline and failure.detail in (502, 503, 504):  # An upstream may come later.
+            log.warning("%s: no warm-up, since %s", model.name, failure.message)
+            return
         cause = failure.detail if isinstance(failure.detail, str) else failure.message
         raise StartupError(f"{model.name!r} fails on its own example: {cause}")
 

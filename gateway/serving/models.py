@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
@@ -36,6 +37,7 @@ class Models(ABC):
         defaults = ModelOptions(**settings.overrides)
         self.decoding = DecodeQueue(defaults, self.threads)
         self.timeout = defaults.timeout_ms / 1000
+        self.pipeline_waits: dict[str, Counter[str]] = {}  # Calls in flight from one pipeline to another.
         self.retiring: dict[ServedModel, asyncio.Task[None]] = {}
         self._versions: dict[str, dict[str, ServedModel]] = {}  # The highest comes last.
         self._defaults: dict[str, ServedModel] = {}
@@ -119,18 +121,27 @@ class Models(ABC):
         for model in sorted(models := list(models), key=_version_order):
             if versions.setdefault(model.name, {}).setdefault(model.version, model) is not model:
                 raise StartupError(f"two models are named {model.name!r}: rename one, as in NAME=TARGET")
-        for model in set(self.all_versions()) - set(models):
-            self.retiring[model] = asyncio.create_task(self._retire(model))
+        leaving = in_version_order(set(self.all_versions()) - set(models))
+        pipelines = [model for model in leaving if model.description.signature.is_pipeline]
+        for model in leaving:
+            model.companions = leaving if model in pipelines else ()
+            self.retiring[model] = asyncio.create_task(self._retire(model, pipelines))
         self._versions = {model.name: versions[model.name] for model in models}
         self._defaults = {name: list(found.values())[-1] for name, found in self._versions.items()}
         self._by_description |= {model.description: model for model in models}
 
-    async def _retire(self, model: ServedModel) -> None:
+    async def _retire(self, model: ServedModel, pipelines: list[ServedModel]) -> None:
         with suppress(asyncio.CancelledError):
             await self.decoding.settled()
+            for pipeline in pipelines:  # Their last requests may yet call it.
+                await pipeline.drain()
             await model.drain()
         await model.stop()
         del self.retiring[model], self._by_description[model.description]
+
+
+def in_version_order(models: Iterable[ServedModel]) -> list[ServedModel]:
+    return sorted(models, key=_version_order)
 
 
 def _version_order(model: ServedModel) -> list[tuple[int, str]]:

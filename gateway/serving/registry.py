@@ -17,7 +17,7 @@ from ..errors import HttpError, StartupError
 from ..logs import log
 from .cache import add_cache
 from .catalogue import Catalogue, Listing, inspect_folders
-from .launching import Launch, Launched, all_or_none
+from .launching import Launch, Launched, all_or_none, warm_up_pipelines
 from .models import Models
 from .served import ServedModel
 
@@ -36,6 +36,7 @@ class Registry(Models):
         self.load_began = time.time_ns()  # A file that is newer may have been read before it changed.
         self.launched: dict[Hashable, Launched] = {}  # By `Target.identity`.
         self.catalogue = Catalogue()
+        self.warms_pipelines = True  # It takes their stages, which a command may not have loaded yet.
         self.deciding = asyncio.Lock()  # Held from reading the catalogue until the swap that follows from it.
         self._in_process = in_process
         self._changing = asyncio.Lock()
@@ -88,6 +89,8 @@ class Registry(Models):
             wanted = {target.identity: target for target in targets}
             try:
                 await all_or_none(map(launch, wanted.values()))
+                if self.warms_pipelines:
+                    await warm_up_pipelines(self, [model for one in fresh for model in one.models])
                 fresh.sort(key=lambda launched: list(wanted).index(launched.target.identity))
                 gone = set(replacing) - wanted.keys()
                 kept = {identity: old for identity, old in self.launched.items() if identity not in gone}

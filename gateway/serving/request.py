@@ -17,6 +17,22 @@ from .description import ModelDescription
 
 CALLER_LEFT = 499
 GRPC = "gRPC"  # In the place of an HTTP method.
+STAGE = "call"  # Likewise, for a pipeline's call.
+
+
+class Trail:
+    """Ties a pipeline's request to the calls that it makes."""
+
+    def __init__(self, parent: Trail | None = None) -> None:
+        self.parent = parent
+        self.name = ""  # The pipeline's.
+        self.calls = self.most_calls = 0  # Counted at the outermost request.
+        self.untraced: list[tuple[Ended, float]] = []  # Calls that have ended, and when, until it has a span.
+        self.span: Any = None
+
+    def lineage(self) -> list[Trail]:
+        """From this one outwards."""
+        return [self] if self.parent is None else [self, *self.parent.lineage()]
 
 
 class RequestOptions(Struct, frozen=True, gc=False):
@@ -32,6 +48,8 @@ class RequestOptions(Struct, frozen=True, gc=False):
     client: str | None = None  # Its address, if that is logged.
     method: str = "POST"
     caller: int = 0  # Stands for its API key, so that keys get even shares of a busy model.
+    parent: Trail | None = None  # Of the request that made this call.
+    trail: Trail | None = None  # Its own, once it has made a call.
 
 
 class CacheKeys(Struct, gc=False):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import anyio
 
 from carpool.batching.batcher import Batcher
+from carpool.batching.dispatcher import Dispatcher
+from carpool.batching.lanes import LanedBatcher
 from carpool.batching.limits import Limits
 from carpool.batching.ticket import Cause, Failure
 from carpool.handlers.batch import rejoin
 
 from ..background import Background
-from ..config.options import ModelOptions
+from ..config.options import PIPELINE_CONCURRENCY, ModelOptions
 from .decoding import DecodeQueue
 from .description import ModelDescription
 from .meter import Meter
@@ -60,7 +62,9 @@ class ServedModel:
         self.meter = meter
         self.pieces = pieces or Pieces(description.decoder.cut, _rejoin, reorders=True)
         self.timeout = description.options.timeout_ms / 1000
-        self.batcher = Batcher(batch_limits(description.options), meter.on_call)
+        self.batcher = _queue_for(description, meter)
+        # For a pipeline that is not in service: the models that are loaded, or retired, together with it.
+        self.companions: Sequence[ServedModel] = ()
         self.decoding = DecodeQueue(description.options, threads, self.batcher)
         self.rejoining = Background()
         self.cache: Cache | None = None
@@ -84,6 +88,15 @@ class ServedModel:
         if self.cache is not None:
             self.cache.store.clear()
         await self.workers.stop()
+
+
+def _queue_for(model: ModelDescription, meter: Meter) -> Batcher:
+    limits, concurrency = batch_limits(model.options), model.options.concurrency
+    if model.signature.is_pipeline:
+        return Dispatcher(limits, meter.on_call, concurrency or PIPELINE_CONCURRENCY, model.signature.by_item)
+    if concurrency is not None and concurrency > 1:
+        return LanedBatcher(limits, meter.on_call, concurrency)
+    return Batcher(limits, meter.on_call)
 
 
 def stopped(name: str) -> Failure:

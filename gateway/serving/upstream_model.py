@@ -38,7 +38,7 @@ from .models import Models
 
 FIRST_WAIT_SECONDS = 2.0  # After this the server starts without the model, which joins when it can.
 
-_OF_WORKER_PROCESSES = ("max_workers", "cpus", "gpus", "devices", "headers")
+_OF_WORKER_PROCESSES = ("max_workers", "concurrency", "cpus", "gpus", "devices", "headers")
 _HEADER = re.compile(r"[\w-]+: [ -~]*", re.ASCII)
 
 

@@ -18,13 +18,13 @@ import msgspec
 from carpool.handlers import media_types
 from carpool.handlers.charsets import as_utf8
 from carpool.handlers.contract import BodyHints
+from carpool.handlers.media_types import of_path
 from carpool.handlers.tables.arrow import import_pyarrow
 from carpool.handlers.tables.csv_header import find_header
 from carpool.handlers.tables.csv_text import NO_SEPARATOR, PADDING, records, refuse_binary
 from carpool.handlers.tables.keeping import kept_places
 from carpool.handlers.tables.names import places
 
-from ..client.file_types import type_of_file
 from ..serving.description import ModelDescription
 from .chunks import ArrowChunk, Chunk, CsvChunk, JsonChunk
 from .sources import Source
@@ -245,7 +245,7 @@ def open_rows(file: Any, source: Source, model: ModelDescription) -> RowFile | N
 
 
 def _format(source: Source) -> str:
-    return type_of_file(source.filename.lower().removesuffix(".gz"))
+    return of_path(source.filename.lower().removesuffix(".gz"))
 
 
 def _rows_in_chunk(rows: int, nbytes: int) -> int:

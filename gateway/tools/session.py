@@ -106,7 +106,14 @@ async def open_session(
     configure_logging(options.get("log_level", "warning"))
     registry = Registry(settings)
     try:
-        await registry.load(_needed(registry, name))
+        registry.warms_pipelines = False
+        await registry.load(needed := _needed(registry, name))
+        if pipelines := [model.name for model in registry if model.description.signature.is_pipeline]:
+            name = pipelines[0] if name is None and len(pipelines) == 1 else name
+            everything = registry.catalogue.wanted(settings).targets
+            if everything != needed:  # Any of them may be a stage.
+                await registry.load(everything, replacing=list(registry.launched))
+            registry.loading = False
         models = {model.name: model for model in registry}
         _check_choice(list(models), name)
         yield Session(registry, models[name or next(iter(models))], parameters)

@@ -18,8 +18,8 @@ from carpool.handlers import media_types
 from carpool.handlers.compression import inflate
 from carpool.handlers.contract import BodyHints, Decoded
 from carpool.handlers.errors import MissingExtra
+from carpool.handlers.media_types import of_path
 
-from ..client.file_types import type_of_file
 from ..serving.description import ModelDescription
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Source(Struct):
         body, filename = self.read(), self.filename
         if filename.lower().endswith(".gz") and model.signature.inputs[0].kind != "bytes":
             body, filename = inflate(body, "gzip", model.limits), filename[:-3]
-        content_type = type_of_file(filename)
+        content_type = of_path(filename)
         many = model.hints.many and content_type != media_types.TEXT
         decoded = model.decoder.reader(BodyHints(content_type, many, model.hints.orient))(body)
         decoded.nbytes = decoded.nbytes or len(body)

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Protocol
 
 from .messages import Abandon, Batch, LoadModel, OpenTarget, StreamUpdate, ToFront, ToWorker
+
+
+class StreamChannel(Protocol):
+    def send(self, message: ToFront) -> None: ...
+
+    def abandoned(self, call_id: int) -> bool: ...
 
 
 class FrontChannel(ABC):
@@ -27,10 +36,23 @@ class FrontChannel(ABC):
     def is_readable(self) -> bool:
         """Whether a message, or the end, has begun to arrive."""
 
+    async def listen(self, receive: Callable[[ToWorker], None]) -> None:
+        """From now on, pass each message to `receive` on this event loop. Returns once the front has gone."""
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def read_all() -> None:
+            with suppress(EOFError, ConnectionError):
+                while True:
+                    loop.call_soon_threadsafe(receive, self.read())
+            loop.call_soon_threadsafe(ended.set)
+
+        threading.Thread(target=read_all, daemon=True).start()
+        await ended.wait()
+
     def next_task(self) -> OpenTarget | LoadModel | Batch:
         while True:
             message = self._held.popleft() if self._held else self.read()
-            if not isinstance(message, Abandon):  # Between calls, its own is over.
+            if isinstance(message, OpenTarget | LoadModel | Batch):  # Any other's call is over.
                 return message
 
     def abandoned(self, call_id: int) -> bool:
@@ -39,13 +61,13 @@ class FrontChannel(ABC):
                 self._held.append(self.read())
         except (EOFError, ConnectionError):
             return True
-        return Abandon(call_id) in self._held
+        return any(type(held) is Abandon and held.call_id == call_id for held in self._held)
 
 
 class CallStream:
     """The one way out of a call for chunks: a generator's yields, or a ready-made model's tokens."""
 
-    def __init__(self, channel: FrontChannel, call_id: int, rows: int, listeners: Mapping[int, int]) -> None:
+    def __init__(self, channel: StreamChannel, call_id: int, rows: int, listeners: Mapping[int, int]) -> None:
         self._channel, self._call_id, self._rows = channel, call_id, rows
         self.listeners = listeners
 

@@ -24,7 +24,7 @@ from ..model.parameters import typed_parameters
 from ..model.ready_made import ReadyMadeModel
 from ..model.response_metadata import checked_headers, checked_warnings, listening, messages
 from ..model.signature import read_signature
-from .channel import CallStream, FrontChannel
+from .channel import CallStream, FrontChannel, StreamChannel
 from .failures import failure_from, fault_from, is_out_of_memory, model_failure
 from .generation import Generation, Member
 from .messages import Answers, Batch, WithMetadata
@@ -35,8 +35,8 @@ Outcome = tuple[list[Any] | Fault, int]  # As in `Answers`: the results, and the
 class Executor:
     """A loaded model. `run` raises nothing: whatever goes wrong is in what it returns."""
 
-    def __init__(self, definition: Any, init: Mapping[str, Any]) -> None:
-        self._loop = asyncio.Runner()
+    def __init__(self, definition: Any, init: Mapping[str, Any], loop: asyncio.Runner | None = None) -> None:
+        self._loop = loop or asyncio.Runner()
         self._model: Any = self._instantiate(definition, init)
         self.signature, annotations = read_signature(self._model)
         self._parameter_types = annotations.parameters
@@ -62,29 +62,39 @@ class Executor:
         return Answers(batch.call_id, results, rows, started, time.monotonic())
 
     def _run(self, batch: Batch, channel: FrontChannel) -> Outcome:
+        try:
+            joined, keywords = self._arguments(batch)
+            if not isinstance(joined, Joined):
+                return joined, 0
+            if isinstance(self._model, ReadyMadeModel):
+                stream = stream_of(batch, joined, channel)
+                self._model.token_stream = stream if stream.listeners else None
+            result = self._model(*joined.args, **keywords)
+            if inspect.isawaitable(result):
+                result = self._loop.run(self._awaited(result))
+            if self.signature.streams:
+                return self._generate(batch, joined, result, stream_of(batch, joined, channel)), joined.rows
+        except BaseException as error:  # Even sys.exit() in a model fails only its call.
+            return fault_from(error), 0
+        return self._outcome(joined, result)
+
+    def _arguments(self, batch: Batch) -> tuple[Joined | list[Any], dict[str, Any]]:
+        """The joined batch and the keywords, or each request's failure if there is nothing to call with."""
         options, count = batch.options[0], len(batch.rows)
         keywords: dict[str, Any] = {}
         if options is not None and options.parameters:
             try:
                 keywords = typed_parameters(options.parameters, self._parameter_types)
             except Exception as error:
-                return [failure_from(error)] * count, 0
-        try:
-            joined = self._handler.join(batch)
-            if not joined.rows:
-                return [failure_from(joined.rejected[index]) for index in range(count)], 0
-            if self.signature.context is not None:
-                keywords[self.signature.context] = self._new_contexts(batch, joined)
-            if isinstance(self._model, ReadyMadeModel):
-                stream = _stream(batch, joined, channel)
-                self._model.token_stream = stream if stream.listeners else None
-            result = self._model(*joined.args, **keywords)
-            if inspect.isawaitable(result):
-                result = self._loop.run(self._awaited(result))
-            if self.signature.streams:
-                return self._generate(batch, joined, result, _stream(batch, joined, channel)), joined.rows
-        except BaseException as error:  # Even sys.exit() in a model fails only its call.
-            return fault_from(error), 0
+                return [failure_from(error)] * count, keywords
+        joined = self._handler.join(batch)
+        if not joined.rows:
+            return [failure_from(joined.rejected[index]) for index in range(count)], keywords
+        if self.signature.context is not None:
+            keywords[self.signature.context] = self._new_contexts(batch, joined)
+        return joined, keywords
+
+    def _outcome(self, joined: Joined, result: Any) -> Outcome:
         try:
             return self._split(joined, result), joined.rows
         except Exception as error:
@@ -94,7 +104,7 @@ class Executor:
 
     def _generate(self, batch: Batch, joined: Joined, generator: Any, stream: CallStream) -> list[Any]:
         stream.send([], [(index, failure_from(error)) for index, error in joined.rejected.items()])
-        generation = Generation(_members(batch, joined), joined.rows, partial(self._split, joined))
+        generation = Generation(members_of(batch, joined), joined.rows, partial(self._split, joined))
         with closing(self._steps(generator) if inspect.isasyncgen(generator) else generator) as steps:
             endings = generation.run(steps, stream)
         return [endings.get(index) for index in range(len(batch.rows))]
@@ -156,16 +166,20 @@ class Executor:
             return definition
         if not any("__call__" in vars(base) for base in definition.__mro__):
             raise StartupError(f"class {definition.__name__} needs a __call__ method that takes the batch")
-        if not inspect.iscoroutinefunction(definition.__call__):
-            return definition(**init)
+        if inspect.iscoroutinefunction(definition.__call__) or inspect.isasyncgenfunction(
+            definition.__call__
+        ):
+            return self._construct(definition, init)
+        return definition(**init)
 
+    def _construct(self, definition: Any, init: Mapping[str, Any]) -> Any:
         async def construct() -> Any:  # Sessions and locks made in __init__ need the running loop.
             return definition(**init)
 
         return self._loop.run(construct())
 
 
-def _members(batch: Batch, joined: Joined) -> list[Member]:
+def members_of(batch: Batch, joined: Joined) -> list[Member]:
     members, start = [], 0
     for index in joined.kept:
         options, stop = batch.options[index], start + batch.rows[index]
@@ -174,8 +188,8 @@ def _members(batch: Batch, joined: Joined) -> list[Member]:
     return members
 
 
-def _stream(batch: Batch, joined: Joined, channel: FrontChannel) -> CallStream:
+def stream_of(batch: Batch, joined: Joined, channel: StreamChannel) -> CallStream:
     listeners = {
-        one.rows.start: one.index for one in _members(batch, joined) if batch.forms[one.index].tokens
+        one.rows.start: one.index for one in members_of(batch, joined) if batch.forms[one.index].tokens
     }
     return CallStream(channel, batch.call_id, joined.rows, listeners)

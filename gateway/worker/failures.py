@@ -9,6 +9,8 @@ from carpool.batching.ticket import Cause, Failure
 from carpool.batching.worker import Fault, Trouble
 from carpool.handlers.errors import BadResult, MissingExtra, NotAcceptable, TooLarge, UnsupportedMedia
 
+from ..errors import StageError
+
 MAX_ERROR_CHARS = 4000
 
 _CALLERS_FAULT = (ValueError, TypeError, AssertionError)
@@ -35,6 +37,11 @@ def model_failure(error: BaseException) -> Failure:
 
 def fault_from(error: BaseException) -> Fault:
     """For an exception from a whole call."""
+    while isinstance(error, BaseExceptionGroup):  # From a task group, which the first failure ended.
+        error = error.exceptions[0]
+    if isinstance(error, StageError):
+        status = 500 if error.status == 404 else error.status  # The caller's own route was right.
+        return Fault(Trouble.ERROR, Failure(error.cause, str(error), status, error.retry_after))
     if is_out_of_memory(error):
         return Fault(
             Trouble.TOO_LARGE, Failure(Cause.MODEL, "the model ran out of memory", format_error(error))

@@ -53,7 +53,7 @@ class Unpacker:
     def __init__(self) -> None:
         self._pending = bytearray()
 
-    def feed(self, data: bytes) -> list[Any]:
+    def feed(self, data: bytes | bytearray) -> list[Any]:
         if not self._pending and len(data) >= HEADER.size:
             size, pickled, count = HEADER.unpack_from(data)
             if len(data) == HEADER.size + size:

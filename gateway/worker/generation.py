@@ -37,9 +37,16 @@ class Generation:
     def run(self, steps: Iterator[Any], stream: Stream) -> dict[int, Any]:
         """Report each yield. Returns the endings of the requests that lasted as long as the generator."""
         for step in steps:
-            self._advance(_columns(step, self._rows), stream)
-            if not self._open or stream.abandoned():
+            if not self.report(step, stream):
                 return {}
+        return self.endings()
+
+    def report(self, step: Any, stream: Stream) -> bool:
+        """False once nobody waits for another step."""
+        self._advance(_columns(step, self._rows), stream)
+        return bool(self._open) and not stream.abandoned()
+
+    def endings(self) -> dict[int, Any]:
         return dict(self._endings(self._open))
 
     def _advance(self, step: dict[str | None, list[Any]], stream: Stream) -> None:
@@ -75,7 +82,7 @@ class Generation:
     def _gather(self, news: list[tuple[str | None, int, Any]]) -> None:
         self._gathered_count += len(news)
         if self._gathered_count > MAX_GATHERED_CHUNKS:
-            raise BadResult(f"over {MAX_GATHERED_CHUNKS} chunks were yielded for callers that do not stream")
+            raise too_many_chunks()
         for name, row, entry in news:
             if name not in self._gathered:
                 self._gathered[name] = [[] for _ in range(self._rows)]
@@ -87,7 +94,7 @@ class Generation:
             return [(member.index, None) for member in members]
         gathered = self._gathered or {None: [[] for _ in range(self._rows)]}
         whole = {
-            name: [_joined(chunks) if row in rows else None for row, chunks in enumerate(column)]
+            name: [joined_chunks(chunks) if row in rows else None for row, chunks in enumerate(column)]
             for name, column in gathered.items()
         }
         results = self._split(_as_result(whole))
@@ -105,6 +112,10 @@ def _as_result(columns: dict[str | None, list[Any]]) -> Any:
     return columns.get(None, columns)
 
 
-def _joined(chunks: list[Any]) -> Any:
+def too_many_chunks() -> BadResult:
+    return BadResult(f"over {MAX_GATHERED_CHUNKS} chunks were yielded for callers that do not stream")
+
+
+def joined_chunks(chunks: list[Any]) -> Any:
     """Pieces of text make one text; anything else stays a list of chunks."""
     return "".join(chunks) if all(isinstance(chunk, str) for chunk in chunks) else chunks

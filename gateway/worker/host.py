@@ -13,13 +13,18 @@ from carpool.handlers import jsonio
 from carpool.handlers.contract import InputLimits
 from carpool.handlers.errors import MissingExtra
 
+from ..config.declared import is_pipeline
+from ..config.options import PIPELINE_CONCURRENCY
 from ..errors import StartupError
+from .calling import current_caller
 from .channel import FrontChannel
+from .concurrent import AsyncExecutor
 from .execution import Executor
 from .failures import format_error
 from .gpus import visible_gpus
 from .loading import find_models, options_of
 from .messages import Batch, Broken, Loaded, LoadModel, Opened, OpenTarget, ToFront
+from .switchboard import Switchboard
 
 # An example of one of these libraries' types can go to the front as it is.
 _PORTABLE = ("numpy", "pandas", "PIL", "carpool")
@@ -29,6 +34,7 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/|\.pyc$")
 class Host:
     def __init__(self, channel: FrontChannel) -> None:
         self._channel = channel
+        current_caller.set(None)
         self._models: dict[str, Any] = {}
         self._executor: Executor | None = None
         self._opened: set[str] | None = None
@@ -44,6 +50,12 @@ class Host:
             return Broken(str(error))
         except BaseException as error:
             return Broken("\n" + format_error(error))
+
+    def serve_concurrently(self) -> None:
+        """For a loaded model that runs several calls at once. Raises EOFError when the front has gone."""
+        if isinstance(self._executor, AsyncExecutor) and self._executor.signature.is_async:
+            Switchboard(self._executor, self._channel).serve()
+            raise EOFError
 
     def _open(self, message: OpenTarget) -> Opened:
         sys.path += [entry for entry in message.search_path if entry not in sys.path]
@@ -61,7 +73,17 @@ class Host:
         model = self._models[message.attribute]
         if message.example is not None:
             model.example = message.example
-        self._executor = Executor(model, {**options_of(model).get("init", {}), **message.init})
+        init = {**options_of(model).get("init", {}), **message.init}
+        concurrency = message.concurrency or (PIPELINE_CONCURRENCY if is_pipeline(model) else 1)
+        if concurrency > 1 or is_pipeline(model):
+            self._executor = AsyncExecutor(model, init, concurrency)
+            if not self._executor.signature.is_async:
+                raise StartupError(
+                    f"concurrency is for a model written with async def; to run {concurrency} calls of "
+                    f"{options_of(model)['name']!r} at once, set workers"
+                )
+        else:
+            self._executor = Executor(model, init)
         gpus = visible_gpus() if message.wants_gpu or self._executor.chose_gpu else []
         return Loaded(self._executor.signature, self._users_files(), gpus)
 

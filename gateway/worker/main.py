@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import faulthandler
 import fcntl
 import gc
@@ -10,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +24,7 @@ from . import framing, loading
 from .channel import FrontChannel
 from .failures import format_error, model_failure
 from .host import Host
-from .messages import Answers, Broken, LoadModel, ToFront, ToWorker
+from .messages import Answers, Broken, Bundle, LoadModel, ToFront, ToWorker
 
 
 def main() -> None:
@@ -48,6 +50,7 @@ def main() -> None:
             if type(message) is LoadModel:
                 gc.freeze()
                 gc.set_threshold(20_000, 20, 20)
+                host.serve_concurrently()
             del message, answer
 
 
@@ -56,9 +59,19 @@ class _SocketChannel(FrontChannel):
         super().__init__()
         self.socket = socket.socket(fileno=descriptor)
         self.socket.setblocking(True)
+        self._transport: asyncio.Transport | None = None
 
     def send(self, message: ToFront) -> None:
-        framing.send(self.socket, framing.pack(message))
+        if self._transport is None:
+            framing.send(self.socket, framing.pack(message))
+        elif not self._transport.is_closing():
+            self._transport.writelines(_pack(message))
+
+    async def listen(self, receive: Callable[[ToWorker], None]) -> None:
+        listener = _Listener(receive)
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: listener, sock=self.socket)
+        await listener.ended.wait()
 
     def read(self) -> ToWorker:
         message: ToWorker = framing.receive(self.socket)
@@ -72,6 +85,19 @@ class _SocketChannel(FrontChannel):
         return True
 
 
+class _Listener(asyncio.Protocol):
+    def __init__(self, receive: Callable[[ToWorker], None]) -> None:
+        self._receive, self._unpacker = receive, framing.Unpacker()
+        self.ended = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._unpacker.feed(bytearray(data)):  # A pipeline may write to the arrays in it.
+            self._receive(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.ended.set()
+
+
 def _from_models_file(name: str) -> Any:
     """A pickle that the model's file saved when run as a script looks for its classes in `__main__`."""
     if name.startswith("__") or not hasattr(loading.imported, name):
@@ -83,6 +109,8 @@ def _pack(answer: ToFront) -> list[bytes | memoryview]:
     try:
         return framing.pack(answer)
     except Exception as error:
+        if isinstance(answer, Bundle):
+            return [part for message in answer.messages for part in _pack(message)]
         if not isinstance(answer, Answers):
             return framing.pack(Broken(format_error(error)))
         return framing.pack(structs.replace(answer, results=Fault(Trouble.ERROR, model_failure(error))))

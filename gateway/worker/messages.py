@@ -5,6 +5,9 @@
     LoadModel           Loaded or Broken
     Batch               any number of StreamUpdate, then one Answers
     Abandon             nothing
+    StageAnswer         is the reply to a pipeline's StageCall, or to its CancelStage
+
+With several calls in flight, the messages of one turn of the event loop travel in one `Bundle`.
 
 A message about a call bears the call's id, and is ignored once that call is over. A request's id is its
 position in the call's `Batch`.
@@ -46,6 +49,7 @@ class LoadModel(Struct):
     attribute: str
     init: dict[str, Any]
     wants_gpu: bool = False
+    concurrency: int | None = None
     example: Any = None  # For a ready-made model, which learns its columns' types from it.
 
 
@@ -100,6 +104,7 @@ class Abandon(Struct):
     """Nobody waits for this call's streams any more. It still ends with its `Answers`."""
 
     call_id: int
+    requests: int = 1
 
 
 class StreamUpdate(Struct):
@@ -132,5 +137,35 @@ class Chunk(Struct):
     rows: int  # In the call.
 
 
-ToWorker = OpenTarget | LoadModel | Batch | Abandon
-ToFront = Opened | Loaded | Broken | StreamUpdate | Answers
+class StageCall(Struct):
+    """A pipeline's `carpool.call`."""
+
+    model: str
+    version: str | None
+    inputs: Any
+    batch: bool
+    parameters: dict[str, Any] | None = None
+    is_plain: bool = True  # The inputs hold no array, table, image or clip.
+    file_type: str | None = None  # If they are one file's bytes.
+    nbytes: int = 0
+    wants_arrays: bool = False
+    call_id: int = 0  # Of the pipeline's own request.
+    stage_id: int = 0
+
+
+class CancelStage(Struct):
+    call_id: int
+    stage_id: int
+
+
+class StageAnswer(Struct):
+    stage_id: int
+    result: Any  # Or a `Failure`, with its status as the detail.
+
+
+class Bundle(Struct):
+    messages: list[Any]
+
+
+ToWorker = OpenTarget | LoadModel | Batch | Abandon | StageAnswer | Bundle
+ToFront = Opened | Loaded | Broken | StreamUpdate | Answers | StageCall | CancelStage | Bundle

@@ -67,18 +67,25 @@ function totalsOf(statuses) {
   return seen.map(([status, count]) => `${whole.format(count)} ${name(status)}`).join(" · ");
 }
 
+function showStages(line, stages) {
+  line.hidden = !stages?.length;
+  const about = ({ name, calls, share }) => `${name}, ${Math.round(100 * share)}% of the time (${plural(calls, "call")})`;
+  line.textContent = line.hidden ? "" : `Calls → ${stages.map(about).join(" · ")}`;
+}
+
 function showCard({ node, history }) {
   const latest = history.at(-1);
   const before = history.find((one) => latest.now - one.now < RECENT_SECONDS + 0.5);
   const refusing = (latest.statuses[503] ?? 0) > (before.statuses[503] ?? 0);
   const state = !latest.ready ? ["not ready", "red"] : refusing ? ["overloaded", "amber"] : ["ready", "green"];
   const about = [latest.version && `version ${latest.version}`, plural(latest.workers, "worker")];
-  about.push(latest.restarts && plural(latest.restarts, "restart"), `batch cap ${latest.cap}`);
+  about.push(latest.restarts && plural(latest.restarts, "restart"), latest.stages ? "pipeline" : `batch cap ${latest.cap}`);
   const totals = totalsOf(latest.statuses);
   node.querySelector("h2").textContent = latest.name;
   setPill(node.querySelector(".pill"), ...state);
   node.querySelector(".about").textContent = about.filter(Boolean).join(" · ");
   node.querySelector(".totals").textContent = totals ? `Since the start: ${totals}` : "No requests yet.";
+  showStages(node.querySelector(".stages"), latest.stages);
   showFigures(node, before, latest);
   showCharts(node, history, before, latest);
 }

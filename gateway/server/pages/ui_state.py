@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...serving.meter import Meter
 from ...serving.served import ServedModel
 from ...version import __version__
 from ..access import SIDECAR_KEY_HEADER
@@ -55,4 +56,14 @@ class LiveState:
             "call_cost": snapshot.call_cost,
             "row_cost": snapshot.row_cost,
             "curve": snapshot.curve,
+            "stages": _stages(model.meter) if model.description.signature.is_pipeline else None,
         }
+
+
+def _stages(meter: Meter) -> list[dict[str, Any]]:
+    """The models that a pipeline has called, each with the share of its time that it waited for them."""
+    total = meter.model_time.fold().sum
+    return [
+        {"name": name, "calls": calls, "share": min(meter.stage_seconds[name] / total, 1.0) if total else 0.0}
+        for name, calls in meter.stage_calls.items()
+    ]

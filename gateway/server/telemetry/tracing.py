@@ -20,7 +20,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
-from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id
+from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id, set_span_in_context
 
 from carpool.batching.ticket import Timing
 
@@ -69,13 +69,26 @@ class Tracer:
 
     def record(self, ended: Ended) -> None:
         """Gives the record the id of the request's trace, if that is kept."""
-        model, timing, now = ended.model, ended.timing, monotonic()
+        caller = ended.options.parent
+        if caller is None:
+            self._record(ended, extract(dict(ended.options.headers.items()), Context()), monotonic())
+        elif caller.span is None:
+            caller.untraced.append((ended, monotonic()))
+        else:
+            self._record(ended, set_span_in_context(caller.span), monotonic())
+
+    def _record(self, ended: Ended, parent: Context, now: float) -> None:
+        model, timing, trail = ended.model, ended.timing, ended.options.trail
         span = self._request_spans.start_span(
             "infer" if model is None else f"infer {model.name}",
-            extract(dict(ended.options.headers.items()), Context()),
-            SpanKind.SERVER,
+            parent,
+            SpanKind.SERVER if ended.options.parent is None else SpanKind.INTERNAL,
             start_time=_wall_clock(ended.arrival),
         )
+        if trail is not None:
+            trail.span, stages, trail.untraced = span, trail.untraced, []
+            for stage, stage_end in stages:
+                self._record(stage, set_span_in_context(span), stage_end)
         if not span.is_recording():
             return
         span.set_attributes(_attributes(ended))
@@ -158,7 +171,7 @@ def _attributes(ended: Ended) -> dict[str, Any]:
     attributes: dict[str, Any] = {"carpool.status": ended.status}
     if ended.options.method == GRPC:
         attributes["rpc.system"] = "grpc"
-    else:
+    elif ended.options.parent is None:
         attributes["http.request.method"] = ended.options.method
         attributes["http.response.status_code"] = ended.status
         attributes["url.path"] = ended.options.path[:LONGEST_PATH]

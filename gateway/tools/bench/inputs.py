@@ -13,10 +13,9 @@ import numpy as np
 
 from carpool.handlers.charsets import as_utf8
 from carpool.handlers.errors import BadInput, MissingExtra
-from carpool.handlers.media_types import CSV, JSON, JSON_LINES, NPY, OCTET_STREAM, TEXT
+from carpool.handlers.media_types import CSV, JSON, JSON_LINES, NPY, OCTET_STREAM, TEXT, of_path
 from carpool.handlers.tables.csv_records import read_records
 
-from ...client.file_types import type_of_file
 from ..sources import INLINE, Source, Unreadable, find_sources
 from .results import BenchError
 
@@ -80,7 +79,7 @@ def _read(source: Source) -> Iterator[BenchInput]:
         body = source.read(MAX_INPUT_BYTES + 1)
     except (Unreadable, MissingExtra) as error:
         raise BenchError(f"cannot read {source.name}: {error}") from None
-    content_type = type_of_file(source.filename) or mimetypes.guess_type(source.filename)[0] or OCTET_STREAM
+    content_type = of_path(source.filename) or mimetypes.guess_type(source.filename)[0] or OCTET_STREAM
     if content_type == JSON_LINES:
         for number, line in enumerate(body.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
             if line.strip():
