@@ -26,7 +26,7 @@ LONGEST_GRACE = 1.0  # Seconds in which a worker must show that it has given a c
 
 
 class ConcurrentWorker(Worker, Protocol):
-    def start(self, call: Call) -> int:
+    def begin(self, call: Call) -> int:
         """As `run`. Returns the call's id."""
 
     def abandon(self, call_id: int) -> None:
@@ -131,7 +131,9 @@ class Dispatcher(Batcher):
         self._ledger.open(ticket)
         self._step_soon()
 
-    def refusal(self, now: float, deadline: float, nbytes: int, priority: int = 0, caller: int = 0) -> Failure | None:
+    def refusal(
+        self, now: float, deadline: float, nbytes: int, priority: int = 0, caller: int = 0
+    ) -> Failure | None:
         if failure := self._closed or self._outage or self._room.lacking(nbytes):
             return failure
         ahead = self.taken if 0 < priority < DEFAULT_PRIORITY else self.taken + self._queue.count
@@ -250,7 +252,7 @@ class Dispatcher(Batcher):
         self.taken += run.places
         self._scheduler.queue_delay += 0.02 * (now - ticket.arrival - self._scheduler.queue_delay)
         self._check_at = min(self._check_at, now + self.limits.call_timeout)
-        run.id = worker.start(run)
+        run.id = worker.begin(run)
 
     def _release(self, run: Run) -> None:
         run.over = True

@@ -60,7 +60,7 @@ class Running(NamedTuple):
 def _command(server: Server, port: int, grpc: bool) -> list[str | Path]:
     python = cache.python(server.environment)
     if server.environment != "carpool":
-        return [python, SCRIPTS / f"serve_{server.environment}.py"]
+        return [python, server.script or SCRIPTS / f"serve_{server.environment}.py"]
     ports = ["--port=0", f"--grpc-port={port}"] if grpc else [f"--port={port}"]
     verb, *arguments = server.arguments
     return [python, "-m", "carpool", verb, *ports, *arguments]

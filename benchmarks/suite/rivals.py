@@ -55,6 +55,8 @@ class Server(NamedTuple):
     """A path that is fetched once a second during a measurement."""
     only: tuple[str, ...] = ()
     """Its workloads, if not all."""
+    script: Path | None = None
+    """For a rival: what starts it, if not its usual script."""
 
     def settings_for(self, workload: str) -> dict[str, str]:
         words = f"{self.settings.get('*', '')} {self.settings.get(workload, '')}".split()

@@ -91,7 +91,7 @@ class Replica(ABC):
         self._calls[call_id] = call
         self.send(Batch.of(call.payloads, call_id))
 
-    def start(self, call: Call) -> int:
+    def begin(self, call: Call) -> int:
         """As `run`, for a pipeline, whose many small calls travel together."""
         call_id = next(self._call_ids)
         self._calls[call_id] = call

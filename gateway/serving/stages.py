@@ -86,7 +86,17 @@ class _Request:
         priority = max(1, level_of(given.priority) - 1) if self.has_progressed else given.priority
         timeout = max(run.ticket.deadline - now, 1e-6)
         options = RequestOptions(
-            given.id, timeout, priority, None, given.headers, "", given.path, None, STAGE, given.caller, self._trail
+            given.id,
+            timeout,
+            priority,
+            None,
+            given.headers,
+            "",
+            given.path,
+            None,
+            STAGE,
+            given.caller,
+            self._trail,
         )
         stage = self.stages[message.stage_id] = _Stage(self, message)
         run.waits += 1
@@ -159,7 +169,7 @@ class _Request:
     def _waits_for_us(self, name: str) -> bool:
         seen, ahead = {name}, [name]
         while ahead:
-            waits = self._models.pipeline_waits.get(ahead.pop(), {})
+            waits = self._models.pipeline_waits.get(ahead.pop(), Counter())
             found = {callee for callee, calls in waits.items() if calls} - seen
             seen |= found
             ahead += found

@@ -52,7 +52,7 @@ class Predictor:
         return Response(orjson.dumps(answer), media_type="application/json")
 
 
-if __name__ == "__main__":
+def run_application(application: Any) -> None:
     # Even with usage statistics off, Ray queries the cloud metadata addresses unless
     # ~/ray_bootstrap_config.yaml exists. Give it a home, in the working directory, with one.
     os.environ["HOME"] = os.getcwd()
@@ -65,5 +65,9 @@ if __name__ == "__main__":
         _temp_dir=os.getcwd(),
     )
     serve.start(http_options={"host": shared.HOST, "port": shared.PORT + 2})
-    serve.run(Predictor.bind(), route_prefix="/predict")
+    serve.run(application, route_prefix="/predict")
     signal.pause()
+
+
+if __name__ == "__main__":
+    run_application(Predictor.bind())

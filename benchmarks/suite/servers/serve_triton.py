@@ -62,15 +62,10 @@ def config() -> str:
     """
 
 
-if __name__ == "__main__":
+def become_triton(repository: Path) -> None:
     packages = Path(sysconfig.get_path("purelib"))
     wheel = packages / "pytriton/tritonserver"
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    model = Path("models/predict").resolve()
-    (model / "1").mkdir(parents=True)
-    (model / "config.pbtxt").write_text(config())
-    shutil.copy(__file__, model / "1/model.py")
-    shutil.copy(shared.__file__, model / "1")
     backends = shutil.copytree(wheel / "backends", Path("backends").resolve())
     stub = wheel / "python_backend_stubs" / version / "triton_python_backend_stub"
     shutil.copy(stub, backends / "python")
@@ -81,7 +76,7 @@ if __name__ == "__main__":
     os.execl(
         wheel / "bin/tritonserver",
         "tritonserver",
-        f"--model-repository={model.parent}",
+        f"--model-repository={repository}",
         f"--backend-directory={backends}",
         f"--{spoken}-address={shared.HOST}",
         f"--{spoken}-port={shared.PORT}",
@@ -90,3 +85,12 @@ if __name__ == "__main__":
         "--disable-auto-complete-config",
         "--exit-timeout-secs=1",
     )
+
+
+if __name__ == "__main__":
+    model = Path("models/predict").resolve()
+    (model / "1").mkdir(parents=True)
+    (model / "config.pbtxt").write_text(config())
+    shutil.copy(__file__, model / "1/model.py")
+    shutil.copy(shared.__file__, model / "1")
+    become_triton(model.parent)

@@ -34,6 +34,10 @@ def spell(texts: list[str]):
         hold()
     for at in range(max(map(len, texts)) + 1):
         yield [text[at] if at < len(text) else carpool.DONE for text in texts]
+
+@carpool.pipeline
+async def twice(text: str):
+    return await carpool.call("echo", await carpool.call("echo", text))
 """
 
 
@@ -115,6 +119,17 @@ def test_a_request_continues_its_callers_trace(server, collector):
     assert collector.resources[0]["service.name"] == "carpool"
     assert b"private" not in collector.bodies
     server.wait_logged(f'request_id="r1" trace_id="{1:032x}"')
+
+
+def test_a_pipelines_stages_stand_under_its_request(server, collector):
+    def spans():
+        return [span for span in collector.spans if span.trace_id == (9000).to_bytes(16)]
+
+    assert server.post("/twice", json="a", headers=traced(9000)).json() == "a"
+    wait_until(lambda: len(spans()) == 3, "three spans")
+    *stages, request = sorted(spans(), key=lambda span: span.name)
+    assert (request.name, request.parent_span_id.hex()) == ("infer twice", PARENT)
+    assert [(span.name, span.parent_span_id) for span in stages] == [("infer echo", request.span_id)] * 2
 
 
 def test_one_batch_span_links_the_sampled_requests_of_a_call(server, collector):
