@@ -32,6 +32,18 @@ def shout(texts: list[str], *, times: int = 1, contexts: list[carpool.Context]) 
         for text, context in zip(texts, contexts)
     ]
 
+@carpool.model(max_batch_size=1)
+def turns(texts: list[str]):
+    if texts == ["hold"]:
+        hold()
+    return [time.monotonic()]
+
+@carpool.pipeline
+async def turn(after_a_stage: bool):
+    if after_a_stage:
+        await carpool.call("shout", "a")
+    return await carpool.call("turns", "a")
+
 @carpool.model(max_batch_size=4)
 def double(rows: np.ndarray):
     return 2 * rows
@@ -65,7 +77,7 @@ class Spell:
             yield await carpool.call("relay", letter)
         yield self.end
 
-@carpool.pipeline(call_timeout_ms=300)
+@carpool.pipeline
 async def does(what: str):
     match what.split():
         case ["call", name, text]:
@@ -91,6 +103,10 @@ async def does(what: str):
             return {}["secret"]
         case ["pid"]:
             return os.getpid()
+
+@carpool.pipeline(call_timeout_ms=400)
+async def hasty(what: str):
+    return await does(what)
 
 @carpool.pipeline
 async def risky(what: str):
@@ -178,6 +194,17 @@ def test_a_requests_id_deadline_and_departure_reach_its_calls(server):
     assert blocked.result().is_success and not {"late", "gone"} & set(seen(server))
 
 
+def test_priority_reaches_a_call_and_begun_work_goes_before_new(server):
+    futures = [server.later(server.post, "/turns", json="hold")]
+    server.gate.wait_held()
+    for after_a_stage, headers in [(False, {}), (True, {}), (False, {"x-priority": "1"})]:
+        futures.append(server.later(server.post, "/turn", json=after_a_stage, headers=headers))
+        server.wait_queued(len(futures) - 1, model="turns")
+    server.gate.release()
+    _, new, begun, urgent = (future.result().json() for future in futures)
+    assert urgent < begun < new
+
+
 @pytest.mark.parametrize(
     ("what", "status", "text"),
     [
@@ -200,11 +227,11 @@ def test_a_failure_names_its_cause(server, what, status, text):
 
 
 def test_only_a_hang_that_blocks_the_worker_costs_it(server, client):
-    pid = client.infer("does", "pid")
-    assert server.post("/does", json="wait").status_code == 504
-    assert client.infer("does", "pid") == pid
-    assert server.post("/does", json="block").status_code == 500
-    assert client.infer("does", "pid") != pid
+    pid = client.infer("hasty", "pid")
+    assert server.post("/hasty", json="wait").status_code == 504
+    assert client.infer("hasty", "pid") == pid
+    assert server.post("/hasty", json="block").status_code == 500
+    assert client.infer("hasty", "pid") != pid
 
 
 @pytest.mark.parametrize("name", ["risky", "lookups"])
