@@ -57,7 +57,9 @@ def rate(rivals: list[str]) -> None:
         rates = [one[name]["rps"] for one in rounds]
         ratio = median(one["carpool"]["rps"] / one[name]["rps"] for one in rounds)
         errors = sum(one[name]["errors"] for one in rounds)
-        print(f"{name}: {median(rates):.0f}/s of {rates}, {errors} errors; Carpool's chain / it = {ratio:.2f}")
+        print(
+            f"{name}: {median(rates):.0f}/s of {rates}, {errors} errors; Carpool's chain / it = {ratio:.2f}"
+        )
 
 
 def lone() -> None:
@@ -71,7 +73,12 @@ def overload() -> None:
         capacity = measure(url.replace("predict", "second"), "bare", CONNECTIONS, 2)["rps"]
         for deadline in (250, 500):
             headers = {"x-timeout-ms": str(deadline)}
-            shape = {"rate": 3 * capacity, "arrivals": "poisson", "connections": 2048, "deadline_ms": deadline}
+            shape = {
+                "rate": 3 * capacity,
+                "arrivals": "poisson",
+                "connections": 2048,
+                "deadline_ms": deadline,
+            }
             run = load(url, [(ROW, ANSWER)], headers, duration_s=5, **shape)
             share = run.counts.right / 5 / capacity
             print(f"{deadline} ms: {share:.0%} of {capacity:.0f}/s answered in time; {run.counts}")

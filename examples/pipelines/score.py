@@ -1,4 +1,4 @@
-"""Look up a customer's features, then score them with a forest. A slow lookup holds up only its own caller."""
+"""Look up a customer's features, then score them with a forest."""
 
 import asyncio
 from typing import Annotated

@@ -37,8 +37,6 @@ def model_failure(error: BaseException) -> Failure:
 
 def fault_from(error: BaseException) -> Fault:
     """For an exception from a whole call."""
-    while isinstance(error, BaseExceptionGroup):  # From a task group, which the first failure ended.
-        error = error.exceptions[0]
     if isinstance(error, StageError):
         status = 500 if error.status == 404 else error.status  # The caller's own route was right.
         return Fault(Trouble.ERROR, Failure(error.cause, str(error), status, error.retry_after))

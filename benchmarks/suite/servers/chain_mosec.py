@@ -19,6 +19,10 @@ if __name__ == "__main__":
     server = Server()
     for name in chain_stages.COSTS:
         server.append_worker(
-            Stage, max_batch_size=chain_stages.MAX_BATCH, max_wait_time=0, env=[{"STAGE": name}], route="/predict"
+            Stage,
+            max_batch_size=chain_stages.MAX_BATCH,
+            max_wait_time=0,
+            env=[{"STAGE": name}],
+            route="/predict",
         )
     server.run()

@@ -124,7 +124,6 @@ async def misbehave(what):
         await asyncio.to_thread(hold)
     return what
 """
-TEXT = {"content-type": "text/plain"}
 
 
 @pytest.fixture(scope="module")
@@ -283,6 +282,12 @@ def test_a_request_keeps_its_stages_through_a_reload_and_a_shutdown(tmp_path):
         server.wait_logged("(?i)shutting down|stopping")
         server.gate.release()
         assert (early.result().json(), late.result().json()) == ("hold-old", "hold-new")
+
+
+def test_an_app_serves_a_pipeline_whose_stage_is_upstream(server, tmp_path):
+    write(tmp_path, "front.py", "import carpool\n@carpool.pipeline\nasync def ask(text: str):\n    return await carpool.call('far', text)")
+    with serving(tmp_path, "front.py", f"far={server.url}/v1/models/shout:predict", lane="asgi") as app:
+        assert app.post("/ask", json="hi").json() == "HI"
 
 
 def test_run_loads_a_pipelines_stages(tmp_path):
