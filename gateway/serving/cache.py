@@ -44,6 +44,8 @@ def add_cache(served: ServedModel) -> None:
     if not options.cache_bytes:
         if options.cache_ttl_ms is not None:
             log.warning("%s: cache_ttl_ms has no effect without cache_bytes", served.name)
+    elif signature.is_pipeline:  # Its results would outlive a reload of one of its stages.
+        log.warning("%s: has no cache, since it is a pipeline; its stages can have one", served.name)
     elif signature.streams or signature.context:
         log.warning("%s: has no cache, since it streams or takes a Context", served.name)
     else:

@@ -37,7 +37,9 @@ if __name__ == "__main__":
 
     steps = []
     for name, source, result in zip(chain_stages.COSTS, "xab", "aby", strict=True):
-        shutil.copy(__file__, add_model(name, STAGE) / "model.py")
+        folder = add_model(name, STAGE)
+        shutil.copy(__file__, folder / "model.py")
+        shutil.copy(chain_stages.__file__, folder)
         steps.append(
             f'step {{ model_name: "{name}" model_version: -1 input_map {{ key: "x" value: "{source}" }} '
             f'output_map {{ key: "y" value: "{result}" }} }}'

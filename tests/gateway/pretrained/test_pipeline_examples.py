@@ -23,7 +23,7 @@ def test_features_then_a_forest_and_photos_before_an_accelerator(tmp_path):
 
 
 def test_embed_search_and_rerank(tmp_path):
-    pytest.importorskip("sentence_transformers", reason="needs the hf extra")
+    pytest.importorskip("transformers", reason="needs the hf extra")
     with serving(tmp_path, EXAMPLES / "search.toml") as server:
         reply = server.post("/search?k=1", json="How do I get my money back?")
         assert reply.json() == ["Refunds reach your card within five days."]

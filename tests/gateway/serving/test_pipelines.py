@@ -52,6 +52,10 @@ def double(rows: np.ndarray):
 def mirror(images: list[Image.Image]):
     return [image.transpose(Image.FLIP_LEFT_RIGHT) for image in images]
 
+@carpool.model(cache_bytes=1 << 20)
+def known(texts: list[str]):
+    return [Image.new("L", (1, 1)) if text == "image" else np.full(2, len(text), np.float32) for text in texts]
+
 @carpool.pipeline(example="warm")
 async def relay(text: str, *, times: int = 1):
     return await carpool.call("shout", text, parameters={"times": times})
@@ -93,6 +97,10 @@ async def does(what: str):
         case ["images"]:
             image = Image.fromarray(np.array([[[1, 2, 3], [4, 5, 6]]], np.uint8))
             return [np.asarray(one).tolist() for one in await carpool.call("mirror", [image] * 3)]
+        case ["cached"]:
+            rows = await carpool.call("known", ["a", "bb"], batch=True, output="array")
+            image, values = await carpool.call("known", "image"), await carpool.call("known", "bb")
+            return [str(rows.dtype), rows.tolist(), image.size, values]
         case ["fan", count]:
             return len(await asyncio.gather(*(carpool.call("shout", "a") for _ in range(int(count)))))
         case ["wait"]:
@@ -160,6 +168,11 @@ def test_arrays_tables_and_images_cross_as_they_are_even_in_pieces(client):
     np.testing.assert_array_equal(client.infer("quadruple", rows), 4 * rows, strict=True)
     assert client.infer("table", pd.DataFrame({"name": ["a", "b"]})).tolist() == ["A", "B"]
     assert client.infer("does", "images") == [[[[4, 5, 6], [1, 2, 3]]]] * 3
+
+
+def test_a_stages_cache_keeps_arrays_and_images(client):
+    for _ in range(2):
+        assert client.infer("does", "cached") == ["float32", [[1, 1], [2, 2]], [1, 1], [2, 2]]
 
 
 def test_a_pipeline_streams_and_calls_another(client):
