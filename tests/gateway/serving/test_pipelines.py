@@ -54,7 +54,8 @@ def mirror(images: list[Image.Image]):
 
 @carpool.model(cache_bytes=1 << 20)
 def known(texts: list[str]):
-    return [Image.new("L", (1, 1)) if text == "image" else np.full(2, len(text), np.float32) for text in texts]
+    dot = Image.new("L", (1, 1))
+    return [dot if text == "image" else np.full(2, len(text), np.float32) for text in texts]
 
 @carpool.pipeline(example="warm")
 async def relay(text: str, *, times: int = 1):
@@ -298,9 +299,9 @@ def test_a_request_keeps_its_stages_through_a_reload_and_a_shutdown(tmp_path):
 
 
 def test_an_app_serves_a_pipeline_whose_stage_is_upstream(server, tmp_path):
-    write(tmp_path, "front.py", "import carpool\n@carpool.pipeline\nasync def ask(text: str):\n    return await carpool.call('far', text)")
+    write(tmp_path, "front.py", CHAIN.replace('call("STAGE"', 'call("far"'))
     with serving(tmp_path, "front.py", f"far={server.url}/v1/models/shout:predict", lane="asgi") as app:
-        assert app.post("/ask", json="hi").json() == "HI"
+        assert app.post("/chain", json="hi").json() == "HI"
 
 
 def test_run_loads_a_pipelines_stages(tmp_path):
