@@ -3,7 +3,8 @@
     python -m benchmarks.memory [FORMAT ... | mix]
 
 Each format is sent at a usual size, at ten times that, and just past what the budget allows. `mix` sends
-all of them at once for a while, beside small requests. Memory is resident, of all the server's processes.
+all of them at once for a while, beside small requests. Memory is of all the server's processes: resident
+memory counts a shared library once for each, and proportional memory, like a container, once in all.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import argparse
 import gzip
 import io
 import itertools
+import multiprocessing
 import socket
 import threading
 import time
@@ -21,6 +23,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import grpc
@@ -155,6 +158,9 @@ class Server:
     def megabytes(self) -> float:
         return sum(process.memory_info().rss for process in self._processes) / 1e6
 
+    def proportional_megabytes(self) -> float:
+        return sum(process.memory_full_info().pss for process in self._processes) / 1e6
+
     def send(self, kind: Format, body: bytes) -> int:
         if not kind.model:
             with grpc.insecure_channel(f"127.0.0.1:{self._grpc_port}") as channel:
@@ -173,7 +179,18 @@ class Server:
 
 
 class Watch:
-    peak = longest_wait = 0.0
+    peak = proportional_peak = longest_wait = 0.0
+
+
+def probe(port: int, parent: Connection) -> None:
+    """In a process of its own, or it would also time the callers, which hold the GIL to copy their bodies."""
+    connection, longest = HTTPConnection("127.0.0.1", port, timeout=60), 0.0
+    while not parent.poll(0.01):
+        began = time.monotonic()
+        connection.request("GET", "/healthz")
+        connection.getresponse().read()
+        longest = max(longest, time.monotonic() - began)
+    parent.send(longest)
 
 
 @contextmanager
@@ -181,26 +198,27 @@ def watching(server: Server) -> Iterator[Watch]:
     watch, over = Watch(), threading.Event()
 
     def weigh() -> None:
+        shared = server.megabytes() - server.proportional_megabytes()  # Too slow to read at each step.
         while not over.wait(0.01):
             watch.peak = max(watch.peak, server.megabytes())
+        watch.proportional_peak = watch.peak - shared
 
-    def probe() -> None:
-        connection = HTTPConnection("127.0.0.1", server.port, timeout=60)
-        while not over.wait(0.01):
-            began = time.monotonic()
-            connection.request("GET", "/healthz")
-            connection.getresponse().read()
-            watch.longest_wait = max(watch.longest_wait, time.monotonic() - began)
-        connection.close()
-
+    ours, theirs = multiprocessing.Pipe()
+    prober = multiprocessing.get_context("fork").Process(
+        target=probe, args=(server.port, theirs), daemon=True
+    )
+    prober.start()
+    theirs.close()
     with ThreadPoolExecutor() as threads:
-        running = [threads.submit(weigh), threads.submit(probe)]
+        weighing = threads.submit(weigh)
         try:
             yield watch
         finally:
             over.set()
-    for thread in running:
-        thread.result()
+            ours.send("stop")
+    weighing.result()
+    watch.longest_wait = ours.recv()
+    prober.join()
 
 
 def each_size(server: Server, name: str) -> None:
@@ -223,6 +241,7 @@ def mix(server: Server, seconds: float) -> None:
         for name, kind in FORMATS.items()
     }
     end, idle = time.monotonic() + seconds, server.megabytes()
+    proportional_idle = server.proportional_megabytes()
 
     def call(kind: Format, bodies: list[bytes], pause: float) -> Counter[int]:
         statuses: Counter[int] = Counter()
@@ -234,9 +253,9 @@ def mix(server: Server, seconds: float) -> None:
     with watching(server) as watch, ThreadPoolExecutor(len(FORMATS) + 1) as threads:
         small = threads.submit(call, FORMATS["json-items"], [b'"hello"', tiny_items(1000)], 0.05)
         large = list(threads.map(lambda name: call(FORMATS[name], bodies[name], 0.5), FORMATS))
-    print(
-        f"mix: {idle:.0f} MB before, {watch.peak:.0f} MB at most; /healthz {watch.longest_wait * 1000:.0f} ms"
-    )
+    print(f"resident: {idle:.0f} MB before, {watch.peak:.0f} MB at most")
+    print(f"proportional: {proportional_idle:.0f} MB before, {watch.proportional_peak:.0f} MB at most")
+    print(f"/healthz: {watch.longest_wait * 1000:.0f} ms at most")
     print(f"large requests: {dict(sum(large, Counter()))}; small requests: {dict(small.result())}")
 
 

@@ -203,8 +203,10 @@ def check_equal_rows(counts: Mapping[str, int]) -> None:
             )
 
 
-def _copy(items: list[Any]) -> list[Any]:
+def _copy(items: list[Any] | PackedItems) -> list[Any]:
     """The model may change what it is given, and a request may have to run again."""
+    if isinstance(items, PackedItems):
+        return list(items)
     if {list, dict}.isdisjoint(map(type, items)):
         return items
     try:
@@ -222,10 +224,11 @@ class ItemJoiner(Joiner):
             self.prepare = self._check_scalars if item in (str, int, float, bool) else self._check
 
     def _check_scalars(self, data: list[Any]) -> list[Any]:
-        for item in data:
+        items = data if type(data) is list else list(data)
+        for item in items:
             if type(item) is not self._item:
                 return self._check(data)
-        return data
+        return items
 
     def _check(self, data: list[Any]) -> list[Any]:
         checked = []
@@ -233,7 +236,7 @@ class ItemJoiner(Joiner):
             for item in _copy(data) if self._shares_values else data:
                 checked.append(msgspec.convert(item, self._item, str_keys=True, dec_hook=convert_custom))
         except msgspec.ValidationError as error:
-            alone = len(data) == 1 and type(data) is list
+            alone = len(data) == 1 and type(data) in (list, PackedItems) and not _place(data, 0)
             place = self._name if alone else f"{self._name}[{_place(data, len(checked))}]"
             hint = ""
             if alone and str(error).endswith("got `array`"):
@@ -242,5 +245,7 @@ class ItemJoiner(Joiner):
         return checked
 
     def join(self, datas: Sequence[Any]) -> list[Any]:
+        if PackedItems in map(type, datas):
+            return concat_list(map(_copy, datas))
         items = concat_list(datas)
         return items if self.prepare else _copy(items)

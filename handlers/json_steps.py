@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .memory import DICT_BYTES, LIST_BYTES, TEXT_BYTES, VALUE_BYTES
+from .memory import DICT_BYTES, LIST_BYTES, TEXT_BYTES, VALUE_BYTES, give_way
 
 STEP_BYTES = 256 << 10
 
@@ -74,6 +74,7 @@ def _extent(body: bytes, start: int) -> tuple[int, int, bytes]:
     stop = _next_comma(body, start + STEP_BYTES)
     nbytes, brackets, position, in_string = 0, [], start, False
     while position < stop:  # More than once only for a long string, or a comma in a string.
+        give_way()
         end = min(stop, position + 2 * STEP_BYTES)
         text = body[position:end]
         if end < stop and (len(text) - len(text.rstrip(b"\\"))) % 2:

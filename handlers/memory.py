@@ -32,6 +32,9 @@ class Account(Protocol):
     def grow(self, nbytes: int) -> None:
         """Raises `TooLarge` or `NoRoom`. A negative number gives memory back."""
 
+    def give_way(self) -> None:
+        """Waits while the event loop is behind. `grow` does so too."""
+
     def keep(self, piece: Any) -> None:
         """Until the decoding is over."""
 
@@ -70,8 +73,21 @@ def free_in_steps(piece: Any) -> None:
         account.keep(piece)
 
 
+def give_way() -> None:
+    """Call between steps that reserve nothing."""
+    if (account := current.account) is not None:
+        account.give_way()
+
+
+def steps(count: int, step: int = STEP) -> Iterator[slice]:
+    """Cuts long work into pieces, and lets the event loop catch up between them."""
+    for start in range(0, count, step):
+        give_way()
+        yield slice(start, start + step)
+
+
 def paced(values: Sequence[T], step: int = STEP) -> Iterable[T]:
     """The same values, for a loop in C. It passes through Python now and then, which gives up the GIL."""
     if len(values) <= step:
         return values
-    return chain.from_iterable(values[start : start + step] for start in range(0, len(values), step))
+    return chain.from_iterable(values[piece] for piece in steps(len(values), step))

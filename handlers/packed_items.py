@@ -5,7 +5,10 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
+
+from . import memory
 
 _BLOCK_ITEMS = 64  # Unless there are few items, and each may be huge.
 _FEW_ITEMS = 4096
@@ -19,12 +22,12 @@ class Piece(list[Any]):
 
 
 class PackedItems:
-    """It arrives in a worker process as a list."""
+    """Each pass over it makes the items anew, so a worker needs no second copy for the model to change."""
 
-    def __init__(self, blocks: list[bytes], block_items: int, span: range) -> None:
+    def __init__(self, blocks: list[bytes], block_items: int, span: range, start: int = 0) -> None:
         self._blocks, self._block_items = blocks, block_items
         self._span = span  # Which of the blocks' items are these.
-        self.start = span.start
+        self.start = start  # Of these items in their request.
 
     @classmethod
     def of(cls, items: Sequence[Any], nbytes: int) -> PackedItems:
@@ -37,32 +40,29 @@ class PackedItems:
         return len(self._span)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_unpack(*self._needed()))
+        blocks, span = self._needed()
+        return islice(chain.from_iterable(map(pickle.loads, blocks)), span.start, span.stop)
 
     def __getitem__(self, rows: slice) -> PackedItems:
-        return PackedItems(self._blocks, self._block_items, self._span[rows])
+        span = self._span[rows]
+        return PackedItems(self._blocks, self._block_items, span, self.start + span.start - self._span.start)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        blocks, *place = self._needed()
-        return _unpack, (list(map(pickle.PickleBuffer, blocks)) if protocol >= 5 else blocks, *place)
+        blocks, span = self._needed()
+        sent = list(map(pickle.PickleBuffer, blocks)) if protocol >= 5 else blocks
+        return PackedItems, (sent, self._block_items, span, self.start)
 
-    def _needed(self) -> tuple[list[bytes], int, int, int]:
-        first, skipped = divmod(self.start, self._block_items)
-        return self._blocks[first : -(-self._span.stop // self._block_items)], skipped, len(self), self.start
-
-
-def _unpack(blocks: list[bytes], skipped: int, count: int, start: int) -> list[Any]:
-    items = [item for block in blocks for item in pickle.loads(block)][skipped : skipped + count]
-    if not start:
-        return items
-    piece = Piece(items)
-    piece.start = start
-    return piece
+    def _needed(self) -> tuple[list[bytes], range]:
+        """The blocks that hold these items, and where the items are in those."""
+        first, skipped = divmod(self._span.start, self._block_items)
+        blocks = self._blocks[first : -(-self._span.stop // self._block_items)]
+        return blocks, range(skipped, skipped + len(self))
 
 
 class _Sink(io.BytesIO):
     def write(self, data: Any) -> int:
         """In Python, so that the pickler gives up the GIL after each frame."""
+        memory.give_way()
         return super().write(data)
 
 

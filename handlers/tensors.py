@@ -96,8 +96,8 @@ def _filled(values: list[Any], dtype: Any) -> NDArray[Any]:
         return np.array(values, dtype)
     memory.reserve(len(values) * np.dtype(dtype).itemsize)
     array = np.empty(len(values), dtype)
-    for start in range(0, len(values), memory.STEP):
-        array[start : start + memory.STEP] = np.array(values[start : start + memory.STEP], dtype)
+    for piece in memory.steps(len(values)):
+        array[piece] = np.array(values[piece], dtype)
     return array
 
 

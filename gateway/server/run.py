@@ -22,7 +22,7 @@ from ..logs import configure_logging, json_entry, log
 from ..worker import loading
 from .banner import banner
 from .service import Service, model_service
-from .tuning import settle_in
+from .tuning import settle_in, trim_after_huge_requests, tune_allocator
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -48,6 +48,7 @@ def serve(*targets: Any, **options: Any) -> None:
 def run(
     service: Service, build_app: Callable[[Service], ASGIApp], announce: Callable[[Service, str], str]
 ) -> None:
+    tune_allocator()
     configure_logging(service.options.log_level, service.options.log_format)
     _raise_descriptor_limit()
     output.start_buffering()
@@ -67,6 +68,7 @@ async def _live(
 ) -> None:
     asked, insisted = _hear_signals(service)
     starting = asyncio.create_task(service.start())
+    trimming = asyncio.create_task(trim_after_huge_requests(service.registry.budget))
     await asyncio.sleep(_SPAWN_SECONDS)  # Workers import their models while we import the web framework.
     from .http.server import HttpServer
 
@@ -91,6 +93,7 @@ async def _live(
             await _first_of(draining, insisted)
             draining.cancel()
     finally:
+        trimming.cancel()
         starting.cancel()
         await asyncio.gather(starting, return_exceptions=True)
         await service.stop()

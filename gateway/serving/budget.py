@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import math
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +21,9 @@ UNCOUNTED_GROWTH = 32 << 10
 HEAVY_BYTES = 4 << 20  # A request that grows by more is not decoded on the event loop.
 HUGE_BYTES = 16 << 20  # From here on, walking all of a request's objects takes milliseconds.
 
+LOOP_BEAT_SECONDS = 0.01
+
+_LOOP_LATE_SECONDS = 3 * LOOP_BEAT_SECONDS
 _NEVER = 1 << 30
 
 
@@ -30,6 +35,7 @@ class MemoryBudget:
         self.used = 0
         self.undecoded = 0  # The part of `used` that is bodies.
         self.decoding = 0  # The part that is held by requests now on a thread.
+        self.saw_huge = False  # Since freed memory was last handed back to the system.
         self.lock = threading.Lock()
         self.largest = self.limit - self.limit // 8  # The rest is kept for small requests.
         self._small = self.limit // 128
@@ -62,6 +68,7 @@ class Tally:
 class Claim:
     """One request's share of the budget. It is the account that decoders charge."""
 
+    loop_seen_at = math.inf  # While a thread decodes it: when the event loop last took a turn.
     _body = 0
     _tally: Tally | None = None
     _is_decoding = False
@@ -83,6 +90,7 @@ class Claim:
             self._resize(self.nbytes + nbytes, self._body + nbytes)
 
     def grow(self, nbytes: int) -> None:
+        self.give_way()
         with self.budget.lock:
             if self._is_released:
                 raise TooLarge("the request has ended")  # Which stops its decoding.
@@ -93,6 +101,11 @@ class Claim:
                     self.refusal, self._wanted = type(error)(str(error)), self.nbytes + nbytes
                     raise
             self._resize(self.nbytes + nbytes, self._body)
+
+    def give_way(self) -> None:
+        """The loop waits for the GIL after each system call, so beside decoders one turn can take seconds."""
+        while self.nbytes > HEAVY_BYTES and time.monotonic() - self.loop_seen_at > _LOOP_LATE_SECONDS:
+            time.sleep(LOOP_BEAT_SECONDS)
 
     def keep(self, piece: Any) -> None:
         self._pieces.append(piece)
@@ -142,6 +155,7 @@ class Claim:
         finally:
             while self._pieces:
                 self._pieces.pop()
+                self.give_way()
             if self._puts_off_collections:
                 self._puts_off_collections = False
                 _FULL_COLLECTIONS.resume()
@@ -154,6 +168,8 @@ class Claim:
 
     def _resize(self, nbytes: int, body: int) -> None:
         budget, change = self.budget, nbytes - self.nbytes
+        if self.nbytes > HUGE_BYTES:
+            budget.saw_huge = True
         budget.used += change
         budget.undecoded += body - self._body
         if self._is_decoding:
@@ -177,6 +193,9 @@ class InlineAccount:
         if self.nbytes > HEAVY_BYTES:
             raise Heavy
 
+    def give_way(self) -> None:
+        """This is the loop's own thread."""
+
     def keep(self, piece: Any) -> None:
         """There are too few to matter."""
 
@@ -193,21 +212,21 @@ class _FullCollections:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._threads = 0
-        self._usual = 0
+        self._usual = 0, 0
 
     def put_off(self) -> None:
         with self._lock:
             young, middle, old = gc.get_threshold()
-            self._usual = self._usual if old == _NEVER else old
+            self._usual = self._usual if old == _NEVER else (middle, old)
             self._threads += 1
-            gc.set_threshold(young, middle, _NEVER)
+            gc.set_threshold(young, 1, _NEVER)  # Which keeps the middle generation small.
 
     def resume(self) -> None:
         with self._lock:
             self._threads -= 1
-            young, middle, old = gc.get_threshold()
+            young, _, old = gc.get_threshold()
             if not self._threads and old == _NEVER:
-                gc.set_threshold(young, middle, self._usual)
+                gc.set_threshold(young, *self._usual)
 
 
 _FULL_COLLECTIONS = _FullCollections()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,7 +17,7 @@ from carpool.batching.ticket import Cause, Failure
 from ..config.options import ModelOptions
 from ..errors import Failed
 from ..runners.resources import usable_cpus
-from .budget import Claim, Tally
+from .budget import LOOP_BEAT_SECONDS, Claim, Tally
 
 Result = TypeVar("Result")
 
@@ -73,7 +74,7 @@ class DecodeQueue:
                 if self._closed:
                     raise Failed(_STOPPED)
                 began = time.monotonic()
-                result = await self._on_a_thread(work, done)
+                result = await self._on_a_thread(work, done, claim)
                 self._learn(time.monotonic() - began)
                 if claim is not None and claim.may_fit_soon():
                     # Or two requests that met while they grew could both be refused.
@@ -81,7 +82,7 @@ class DecodeQueue:
                     claim.start_over()
                     while claim.budget.decoding > claim.budget.limit // 8:
                         await asyncio.sleep(_ROOM_POLL_SECONDS)
-                    result = await self._on_a_thread(work, done)
+                    result = await self._on_a_thread(work, done, claim)
                 return result
         except TimeoutError:
             late = Failure(Cause.EXPIRED, "the deadline passed while the body was decoded")
@@ -103,7 +104,9 @@ class DecodeQueue:
             if not timeout.expired():
                 timeout.reschedule(0)
 
-    async def _on_a_thread(self, work: Callable[[], Result], done: asyncio.Future[None]) -> Result:
+    async def _on_a_thread(
+        self, work: Callable[[], Result], done: asyncio.Future[None], claim: Claim | None
+    ) -> Result:
         def unless_abandoned() -> Result:
             if done.done():
                 raise Failed(_STOPPED)
@@ -112,7 +115,15 @@ class DecodeQueue:
         # A thread cannot be stopped, so it counts against the limit even when its caller has gone.
         running = asyncio.create_task(anyio.to_thread.run_sync(unless_abandoned, limiter=self._shared))
         running.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(running)
+        if claim is None:
+            return await asyncio.shield(running)
+        try:
+            while not running.done():
+                claim.loop_seen_at = time.monotonic()
+                await asyncio.wait([running], timeout=LOOP_BEAT_SECONDS)
+        finally:
+            claim.loop_seen_at = math.inf
+        return running.result()
 
     def _admit(self, nbytes: int, deadline: float) -> None:
         if not self._waiting:

@@ -113,7 +113,7 @@ def check_growth(nbytes: int, limits: InputLimits) -> None:
 
 
 def steps(values: Any) -> Iterator[Any]:
-    return (values[start : start + STEP] for start in range(0, len(values), STEP))
+    return (values[piece] for piece in memory.steps(len(values), STEP))
 
 
 def pack(
@@ -129,6 +129,7 @@ def pack(
     objects: list[Any] = []
     step = max(256, 2 * STEP // len(columns))  # Small enough for the records to stay in the cache.
     for start in range(0, count, step):
+        memory.give_way()
         size = min(step, count - start)
         records = np.empty(size, layout.record)
         for field, values in numbers:

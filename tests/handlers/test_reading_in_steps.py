@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+from typing import Any
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from carpool.handlers import json_steps, jsonio, msgpack_steps
 from carpool.handlers.contract import BodyHints, InputLimits
 from carpool.handlers.errors import BadInput, TooLarge
+from carpool.handlers.items import ItemJoiner
 from carpool.handlers.packed_items import PackedItems
 
 LIMITS = InputLimits()
@@ -89,5 +91,15 @@ def test_packed_items_are_cut_and_sent_as_a_list_is(count):
     items = [{"n": number} for number in range(count)]
     piece = PackedItems.of(items, 1)[1:200][1:150]
     arrived = pickle.loads(pickle.dumps(piece, 5))
-    assert list(piece) == arrived == items[2:151]
+    assert list(piece) == list(arrived) == items[2:151]
     assert arrived.start == 2
+
+
+@pytest.mark.parametrize("item", [Any, dict])
+def test_a_model_that_changes_packed_items_leaves_them_whole_for_a_second_run(item):
+    joiner, packed = ItemJoiner("xs", item), PackedItems.of([{"n": [1]}], 1)
+    for _ in range(2):
+        datas = [packed, [{"n": [2]}]]
+        batch = joiner.join(list(map(joiner.prepare or (lambda data: data), datas)))
+        assert batch == [{"n": [1]}, {"n": [2]}]
+        batch[0]["n"].clear()

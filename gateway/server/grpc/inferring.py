@@ -29,7 +29,7 @@ from ...wire.v2.messages import count_in, flag_in
 from ...wire.v2.tensors import Array
 from .bursts import Bursts
 from .fast_path import Plan, Plans
-from .messages import is_typed, parse, to_request, to_response, without_tensors
+from .messages import is_typed, parse, raw_contents_apart, to_request, to_response, without_tensors
 
 if TYPE_CHECKING:
     from ..service import Service
@@ -85,15 +85,17 @@ class Accepted:
         return inference
 
     def _parse_in_full(self, body: bytes, options: RequestOptions) -> Inference:
+        raw_contents: list[memoryview] = []
         if (message := self._message) is None:
-            memory.reserve(2 * len(body))  # Protobuf's copy, and the one that it hands out.
-            message = parse("ModelInferRequest", body)
-            self.typed = is_typed(message)
+            memory.reserve(2 * len(body))  # For the copies that gRPC and protobuf make.
+            rest, raw_contents = raw_contents_apart(body) if len(body) > _LONG_MESSAGE_BYTES else (body, [])
+            message = parse("ModelInferRequest", rest)
+            self.typed = not raw_contents and is_typed(message)
         self._plan = self._message = None
         inference = to_inference(
-            self._model, to_request(message), options, self._inferring.memory, over_grpc=True
+            self._model, to_request(message, raw_contents), options, self._inferring.memory, over_grpc=True
         )
-        if len(body) <= self.inline_bytes:
+        if len(body) <= self.inline_bytes and not raw_contents:
             self._inferring.plans.learn(body, message, inference, self.typed)
         return inference
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ CONTENTS = {
     **dict.fromkeys(TEXT_TYPES, ("bytes_contents", "object")),
 }
 
-_TENSOR_FIELDS = (5, 7)  # `inputs` and `raw_input_contents`.
+_INPUTS, _RAW_INPUT_CONTENTS = 5, 7
 _LENGTH_DELIMITED = 2
 _MOST_FIELDS = 10_000
 
@@ -45,22 +45,36 @@ def parse(kind: str, data: bytes) -> Any:
 
 def without_tensors(data: bytes) -> bytes:
     """A `ModelInferRequest` less its inputs and their raw contents, found without parsing them."""
-    kept: list[bytes] = []
+    return _set_aside(data, (_INPUTS, _RAW_INPUT_CONTENTS))[0]
+
+
+def raw_contents_apart(data: bytes) -> tuple[bytes, list[memoryview]]:
+    """A `ModelInferRequest` less its raw contents, and those. Protobuf would hold the GIL to copy them."""
+    return _set_aside(data, (_RAW_INPUT_CONTENTS,))
+
+
+def _set_aside(data: bytes, fields: tuple[int, ...]) -> tuple[bytes, list[memoryview]]:
+    """The rest of the message, and these fields' values. An unusual message is left whole."""
+    view = memoryview(data)
+    kept: list[memoryview] = []
+    values: list[memoryview] = []
     position = 0
     try:
         for _ in range(_MOST_FIELDS):
             if position == len(data):
-                return b"".join(kept)
+                return b"".join(kept) if values else data, values
             tag, start = _varint(data, position)
             if tag & 7 != _LENGTH_DELIMITED:  # All of its known fields are.
                 break
             length, start = _varint(data, start)
-            if tag >> 3 not in _TENSOR_FIELDS:
-                kept.append(data[position : start + length])
+            if tag >> 3 in fields:
+                values.append(view[start : start + length])
+            else:
+                kept.append(view[position : start + length])
             position = start + length
     except IndexError:
         pass
-    return data
+    return data, []
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:
@@ -93,8 +107,8 @@ def is_typed(message: Any) -> bool:
     return not message.raw_input_contents and any(tensor.HasField("contents") for tensor in message.inputs)
 
 
-def to_request(message: Any) -> Request:
-    blobs = list(message.raw_input_contents)
+def to_request(message: Any, raw_contents: Sequence[memoryview] = ()) -> Request:
+    blobs = raw_contents or list(message.raw_input_contents)
     inputs = [
         Input(tensor.name, list(tensor.shape), tensor.datatype, None, chosen_values(tensor.parameters))
         for tensor in message.inputs

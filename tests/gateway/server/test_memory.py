@@ -7,12 +7,16 @@ import json
 import grpc
 import msgspec
 import numpy as np
+import openpyxl
 import pandas as pd
+import psutil
 import pytest
 from PIL import Image
 
+from carpool.handlers.media_types import XLSX
 from carpool.runners.resources import usable_memory
 from carpool.wire.grpc.schema import MESSAGES
+from tests.gateway.sidecar.rig import plain_upstream, predict, sidecar
 from tests.serving import free_port, serving, wait_until
 from tests.wire import Wire
 
@@ -80,6 +84,13 @@ def empty_sparse_matrix(file):
     np.savez(file, format="coo", shape=[4000, 4000], data=[1.0], row=[0], col=[0])
 
 
+def far_flung_workbook(file):
+    book = openpyxl.Workbook()
+    book.active.append([f"c{place}" for place in range(1000)])
+    book.active.cell(4000, 1000, 1)
+    book.save(file)
+
+
 NEVER_FIT = {
     "json": lambda: ("items", tiny_lists(600_000), {}),
     "gzip": lambda: ("items", gzip.compress(b" " * BUDGET, 1), {"content-encoding": "gzip"}),
@@ -94,6 +105,7 @@ NEVER_FIT = {
     "sparse": lambda: ("array", saved(empty_sparse_matrix), {}),
     "csv": lambda: ("table", b"a,b\n" + b"x,y\n" * 500_000, {"content-type": "text/csv"}),
     "parquet": lambda: ("table", saved(pd.DataFrame({"a": np.zeros(3_000_000, "i1")}).to_parquet), {}),
+    "xlsx": lambda: ("table", saved(far_flung_workbook), {"content-type": XLSX}),
     "png": lambda: ("image", saved(lambda file: Image.new("1", (4000, 4000)).save(file, "png")), {}),
 }
 
@@ -169,6 +181,30 @@ def test_the_asgi_lane_counts_too(tmp_path):
             assert (reply.status_code, "request_memory_bytes" in reply.text) == (413, True)
         assert server.post("/size", content=tiny_lists(2000)).json() == 2001
         wait_held(server, lambda held: held == 0)
+
+
+def test_the_sidecar_counts_too(tmp_path):
+    with plain_upstream(tmp_path) as upstream:
+        arguments = ["--upstream", upstream.wait_ready().url, "--request-memory-bytes", str(1 << 20)]
+        with sidecar(tmp_path, *arguments) as front:
+            reply = predict(front, ["x" * (1 << 20)])
+            assert (reply.status_code, "request_memory_bytes" in reply.text) == (413, True)
+            held = front.later(predict, front, ["hold", "x" * 100_000])
+            upstream.gate.wait_held()
+            wait_held(front, lambda held: held > 100_000)
+            upstream.gate.release()
+            assert held.result().status_code == 200
+            wait_held(front, lambda held: held == 0)
+
+
+def test_the_front_hands_back_what_a_huge_request_took(server):
+    """Texts this long come from `malloc`, which would keep them."""
+    body = json.dumps(["x" * 2000] * 6000)
+    front = psutil.Process(server.process.pid)
+    before = front.memory_info().rss
+    for _ in range(2):
+        assert server.post("/items", content=body).json() == 6000
+    wait_until(lambda: front.memory_info().rss < before + (12 << 20), "the front's memory to fall")
 
 
 def test_the_default_follows_the_tightest_cgroup(tmp_path):
