@@ -60,7 +60,7 @@ class Admission:
             self.base = inf
 
     def check(
-        self, now: float, deadline: float, key: Hashable, rows: int, priority: int, caller: int
+        self, now: float, deadline: float, key: Hashable, rows: int, length: int, priority: int, caller: int
     ) -> Failure | None:
         free_at, cost = self._free_at, self._costs.of(key)
         if not free_at:
@@ -68,6 +68,8 @@ class Admission:
         level = level_of(priority)
         per_call, call = self._full_call(cost)
         backlog = self._backlog(key, cost, level, caller)
+        # In average rows: another caller's very long text must not make a short one look dear.
+        size = rows * min(1.0, max(length, 1) / cost.row_work)
         calls, mates = divmod(backlog, per_call)
         rounds, worker = divmod(calls, len(free_at))
         others, by_pace = self._others(now, key, level, caller, calls + 1)
@@ -81,10 +83,10 @@ class Admission:
             call = own = 0.0  # The wait alone may be too long.
         elif (calls or others) and now - self.refused_at < SHEDDING_SECONDS:
             # Some must be refused anyway, so keep those that will fit their call with time to spare.
-            own = call if calls else cost.of_rows(mates + rows)
+            own = call if calls else cost.of_rows(mates + size)
             own *= cost.curve.margin + SPARE * (2 if others else min(rounds, 2))
         else:
-            own = cost.of_rows(mates + rows)
+            own = cost.of_rows(mates + size)
         wait = rounds * call + others / len(free_at)
         if self._bulk.count:
             wait *= 1 + SHARES[0]
@@ -95,7 +97,7 @@ class Admission:
         flows = self._queue.flows
         if len(flows) != 1 or self._bulk.count or now - self._many_keys_at <= SHEDDING_SECONDS:
             return None
-        return self.check(now, deadline, next(iter(flows)), 1, priority, caller)
+        return self.check(now, deadline, next(iter(flows)), 1, 0, priority, caller)
 
     def check_large(self, now: float, split: SplitRequest, position: int) -> Failure | None:
         bulk, workers, max_rows = self._bulk, len(self._free_at), self._max_rows
@@ -133,7 +135,7 @@ class Admission:
         weight = NOT_OVERTAKEN / cost.row_work if self._queue.by_length else 0.0
         higher, by_caller = 0.0, {caller: 0.0}
         for bucket in flow.buckets.values():
-            rows = bucket.rows * (weight * bucket.longest or 1)
+            rows = bucket.rows * (weight * max(bucket.longest, 1) or 1)
             if bucket.level < level:
                 higher += rows
             elif bucket.level == level:

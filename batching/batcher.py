@@ -252,7 +252,7 @@ class Batcher:
         if self._bulk.count:
             self._bulk.pacing.note(now, ticket, self._scheduler.costs.of(ticket.key))
         failure = self._admission.check(
-            now, ticket.deadline, ticket.key, rows, ticket.priority, ticket.caller
+            now, ticket.deadline, ticket.key, rows, ticket.length, ticket.priority, ticket.caller
         )
         if failure is not None:
             self._refuse(now, ticket, failure)
