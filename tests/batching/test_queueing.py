@@ -267,3 +267,15 @@ def test_an_outage_spares_running_requests_and_close_spares_none():
     assert (held.answer, rig.send("late").answer) == (CLOSING, CLOSING)
     rig.run()
     assert rig.loop.pending() == 0
+
+
+def test_one_callers_very_long_text_does_not_get_short_ones_refused():
+    rig = Rig(seconds=lambda rows: 0.2 if "slow" in rows else 0.003)
+    for row, length in [("long", 50_000), *[("quick", 0)] * 3, *[("slow", 4)] * 3]:
+        rig.send(row, length=length)
+        rig.run(1)
+    rig.send("slow", length=4)
+    rig.run(0.01)
+    requests = rig.send_each("abc", length=1)
+    rig.run(10)
+    assert [isinstance(request.answer, Failure) for request in requests] == [False] * 3
