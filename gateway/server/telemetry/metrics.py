@@ -89,7 +89,7 @@ class ServiceCollector(Collector):
                 misses.add_metric(labels, model.meter.cache_misses)
                 size.add_metric(labels, model.cache.store.nbytes)
                 entries.add_metric(labels, len(model.cache.store))
-        yield from (family for family in (hits, misses, size, entries) if family.samples)
+        yield from (hits, misses, size, entries)
 
     def _histograms(self) -> Iterator[Metric]:
         for name, meaning, attribute in _HISTOGRAMS:
