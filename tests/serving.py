@@ -140,15 +140,22 @@ class Server:
         samples = (sample for family in families for sample in family.samples if sample.name == name)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    def wait_queued(self, count, **labels):
+    def wait_queued(self, count, decoded=True, **labels):
         wait_until(lambda: self.metric("carpool_queue_depth", **labels) == count, f"{count} to be queued")
+        if (
+            decoded
+        ):  # The depth also counts bodies that are still on a thread, which a freed model would miss.
+            wait_until(lambda: not self._decoding(), "the bodies to be decoded")
 
-    def together(self, blocker, calls, queued=None):
+    def _decoding(self):
+        return sum(model["decoding"] for model in self.get("/_carpool/ui/state").json()["models"])
+
+    def together(self, blocker, calls, queued=None, decoded=True):
         """The results of `calls`, all queued while `blocker`, a request that calls hold(), has the model."""
         blocked = self.later(blocker)
         self.gate.wait_held()
         futures = [self.later(call) for call in calls]
-        self.wait_queued(len(calls) if queued is None else queued)
+        self.wait_queued(len(calls) if queued is None else queued, decoded)
         self.gate.release()
         blocked.result()
         return [future.result() for future in futures]

@@ -48,6 +48,7 @@ class LiveState:
             "statuses": model.meter.statuses(),
             "latency": np.percentile(recent, (50, 95, 99), method="higher").tolist() if len(recent) else None,
             "queued": snapshot.queued + len(model.decoding),
+            "decoding": len(model.decoding),
             "max_queue": model.description.options.max_queue,
             "rows": sizes.sum,
             "calls_by_size": sizes.counts.tolist(),  # Up to 1 row, 2, 4 and so on; the last has the rest.

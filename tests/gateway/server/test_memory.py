@@ -146,7 +146,7 @@ def test_bodies_behind_a_busy_model_wait_undecoded(server):
     """Decoded, they would be over twice the budget."""
     body = b"[" + b"0," * 200_000 + b"0]"
     calls = [lambda: server.post("/items", content=body)] * 14
-    replies = server.together(lambda: server.post("/items", json="hold"), calls)
+    replies = server.together(lambda: server.post("/items", json="hold"), calls, decoded=False)
     assert [reply.json() for reply in replies] == [200_001] * 14
 
 
