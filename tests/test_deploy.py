@@ -130,6 +130,8 @@ def test_each_alert_fires_for_a_sick_model_and_not_for_a_sound_one(tmp_path):
     for model, trouble in (("sick", 100), ("sound", 0)):
         series |= {
             f'carpool_model_ready{{model="{model}"}}': f"{int(not trouble)}+0x20",
+            f'carpool_request_memory_bytes{{job="carpool", instance="{model}"}}': f"{trouble}+0x20",
+            f'carpool_request_memory_limit_bytes{{job="carpool", instance="{model}"}}': "110+0x20",
             f'carpool_worker_restarts_total{{model="{model}"}}': f"0+{trouble}x20",
             f'carpool_queue_seconds_bucket{{model="{model}", le="0.5"}}': "0+1000x20",
         }
@@ -141,7 +143,7 @@ def test_each_alert_fires_for_a_sick_model_and_not_for_a_sound_one(tmp_path):
             series[f'carpool_requests_total{{model="{model}", status="{status}"}}'] = f"0+{step}x20"
     expected = []
     for rule in yaml.safe_load((COMPOSE / "alerts.yml").read_text())["groups"][0]["rules"]:
-        labels = {"job": "carpool", "instance": "sick"} if "up{" in rule["expr"] else {"model": "sick"}
+        labels = {"job": "carpool", "instance": "sick"} if "model" not in rule["expr"] else {"model": "sick"}
         summary = re.sub(r"{{.*?}}", "sick", rule["annotations"]["summary"])
         alert = {"exp_labels": labels | rule["labels"], "exp_annotations": {"summary": summary}}
         expected.append({"eval_time": "20m", "alertname": rule["alert"], "exp_alerts": [alert]})
