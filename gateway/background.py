@@ -29,3 +29,8 @@ class Background:
         for task in self._tasks:
             if not task.cancelling():
                 task.cancel()
+
+    async def stop(self) -> None:
+        """Cancel them, and wait until they have cleaned up."""
+        self.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)

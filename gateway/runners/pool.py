@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from itertools import count
 from math import inf
-from typing import Any, Protocol
+from typing import Protocol
 
 from carpool.batching.batcher import Batcher
 from carpool.batching.ticket import Cause, Failure
 
+from ..background import Background
 from ..config.options import ModelOptions
 from ..errors import StartupError
 from ..logs import log
@@ -53,7 +54,7 @@ class WorkerPool:
         self._meter = meter
         self._launch = launch
         self._on_stopped = on_stopped
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
         self._keepers: dict[int, asyncio.Task[None]] = {}  # By slot.
         self._latest: dict[int, Replica] = {}
         self._leaving: set[Replica] = set()
@@ -72,28 +73,19 @@ class WorkerPool:
 
     def keep(self, slot: int, replica: Replica, load_seconds: float) -> None:
         self._enlist(slot, replica, load_seconds)
-        self._keepers[slot] = self._spawn(self._keep(slot, replica))
+        self._keepers[slot] = self._tasks.spawn(self._keep(slot, replica))
 
     def start_scaling(self) -> None:
         options = self._options
         if options.max_workers is not None and options.max_workers > options.workers:
             scaler = Scaler(options.workers, options.max_workers, self._batcher.limits.target_latency)
-            self._spawn(self._scale(scaler))
+            self._tasks.spawn(self._scale(scaler))
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            if not task.cancelling():
-                task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.stop()
         await asyncio.gather(*(replica.stop() for replica in self.live | self._leaving))
         self._ready_until = -inf
         await self._on_stopped(self)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _scale(self, scaler: Scaler) -> None:
         while True:
@@ -114,7 +106,7 @@ class WorkerPool:
                 for _ in range(wanted - size):
                     slot = next(slot for slot in count() if slot not in self._keepers)
                     log.info("%s: requests are waiting; adding worker %d", self._label, slot)
-                    self._keepers[slot] = self._spawn(self._keep(slot, None))
+                    self._keepers[slot] = self._tasks.spawn(self._keep(slot, None))
 
     def _shrink(self) -> None:
         """Give up one added slot: an empty one if there is any, and never one that holds a sequence."""
@@ -129,7 +121,7 @@ class WorkerPool:
         if (replica := self._latest.pop(slot, None)) is not None and replica in self.live:
             self._discharge(replica)
             self._leaving.add(replica)
-            self._spawn(self._see_off(replica))
+            self._tasks.spawn(self._see_off(replica))
 
     async def _see_off(self, replica: Replica) -> None:
         while self._batcher.is_busy(replica):

@@ -14,6 +14,7 @@ from carpool.batching.ticket import Cause, Failure
 from carpool.batching.worker import Call, Fault, Trouble
 from carpool.handlers.errors import BadInput
 
+from ...background import Background
 from ...config.options import ModelOptions
 from ...logs import Quoted, Throttle
 from ...wire.rows import Mismatch
@@ -71,7 +72,7 @@ class Slots:
         self._name, self._options, self._upstream, self._codec = name, options, upstream, codec
         self._batcher, self._reply_limit = batcher, reply_limit
         self._slots: list[_Slot] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
         self._size = SizeLimit()
         self._refusals: dict[Hashable, Refusals] = {}
         self._refused_alone: dict[int, float] = {}  # Since when, by the id of a request's payload.
@@ -86,15 +87,10 @@ class Slots:
     async def stop(self) -> None:
         if self._resize in self._upstream.on_change:
             self._upstream.on_change.remove(self._resize)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.stop()
 
     def start(self, call: Call) -> asyncio.Task[None]:
-        task = asyncio.create_task(self._run(call))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return self._tasks.spawn(self._run(call))
 
     def replace(self, slot: _Slot) -> None:
         if slot in self._slots:
